@@ -1,0 +1,311 @@
+"""A copy-on-write view of the file system. All of its state is on disk, so every process of a run shares it.
+
+Two trees mirror absolute paths. `upper` holds what the script wrote. In `deleted`, a file hides the real path of the
+same name and all below it. A *path* here is what the script sees, absolute and free of links, as `resolve` returns it;
+a *location* is where its contents really are.
+
+The calls go to `posix`, which keeps the functions that are patched in `os`.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import posix
+import stat
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from os.path import dirname
+
+_MAX_LINKS = 40
+_KERNEL_LINKS = ("/proc", "/dev/fd")  # links below these name open files, and only the kernel can follow them
+_WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_CHUNK = 1 << 20
+
+
+class Overlay:
+    def __init__(self, scratch: str, writable: Sequence[str]) -> None:
+        self._scratch = scratch
+        self._upper = scratch + "/upper"
+        self._deleted = scratch + "/deleted"
+        self._writable = tuple(folder.rstrip("/") + "/" for folder in writable)
+        libraries = [dirname(os.__file__), *(entry for entry in sys.path if entry.endswith("-packages"))]
+        self._libraries = {folder + "/": self._upper + os.path.realpath(folder) for folder in libraries}
+
+    def is_empty(self) -> bool:
+        """Whether nothing has been changed yet, so that reads need no redirection."""
+        return not posix.access(self._upper, os.F_OK)
+
+    def can_read_directly(self, name: object) -> bool:
+        """A shortcut past `resolve`. Importing torch alone looks at the installed packages ten thousand times."""
+        if isinstance(name, str) and ".." not in name:
+            for folder, copy in self._libraries.items():
+                if name.startswith(folder) or folder.startswith(name + "/"):
+                    return not posix.access(copy, os.F_OK)
+        return self.is_empty()
+
+    def is_exempt(self, path: str) -> bool:
+        return path.startswith(self._writable)
+
+    def path_of(self, location: str) -> str:
+        inside = (location + "/").startswith(self._upper + "/")
+        return (location.removeprefix(self._upper) or "/") if inside else location
+
+    def path_of_descriptor(self, descriptor: int) -> str:
+        posix.fstat(descriptor)  # a closed one raises the usual error
+        if sys.platform == "darwin":
+            import fcntl
+
+            location = os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
+        else:
+            location = posix.readlink(f"/proc/self/fd/{descriptor}")
+        return self.path_of(location)
+
+    def resolve(self, name: str, *, follow: bool = True, dir_fd: int | None = None) -> str:
+        """Walk `name` as the kernel would. Only its last component may be missing."""
+        if not name:
+            raise _error(errno.ENOENT)
+        if not name.startswith("/"):
+            start = self.path_of(posix.getcwd()) if dir_fd is None else self.path_of_descriptor(dir_fd)
+            name = f"{start}/{name}"
+        pending = name.split("/")[::-1]
+        path, links = "", 0
+        changed_below = True  # once false, the walk needs only the real tree
+        while pending:
+            part = pending.pop()
+            if part in ("", "."):
+                continue
+            if part == "..":
+                path, changed_below = path.rpartition("/")[0], True
+                continue
+            child = f"{path}/{part}"
+            if child in _KERNEL_LINKS:
+                return "/".join([child, *reversed(pending)])
+            location = self.locate(child) if changed_below else child
+            try:
+                mode = posix.lstat(location).st_mode
+            except FileNotFoundError:
+                if any(pending):
+                    raise
+                return child
+            if stat.S_ISLNK(mode) and (follow or pending):
+                if (links := links + 1) > _MAX_LINKS:
+                    raise _error(errno.ELOOP)
+                target = posix.readlink(location)
+                pending += target.split("/")[::-1]
+                path, changed_below = "" if target.startswith("/") else path, True
+            elif pending and not stat.S_ISDIR(mode):
+                raise _error(errno.ENOTDIR)
+            else:
+                path, changed_below = child, changed_below and posix.access(self._upper + child, os.F_OK)
+        return path or "/"
+
+    def locate(self, path: str) -> str:
+        """Where to read `path`. If it was deleted, nothing is there."""
+        if self.is_exempt(path):
+            return path
+        copy = self._upper + path
+        if self._is_deleted(path):
+            return copy
+        mode = _mode(copy)
+        # A folder that is in both trees is in `upper` only to hold its changed files.
+        return path if not mode or (stat.S_ISDIR(mode) and _mode(path)) else copy
+
+    def is_real_folder(self, path: str) -> bool:
+        """Whether the real listing of `path` is the right one."""
+        return self.locate(path) == path and not _mode(self._upper + path)
+
+    def listdir(self, path: str) -> list[str]:
+        location = self.locate(path)
+        names = posix.listdir(location)
+        if self.is_exempt(path + "/"):
+            return posix.listdir(path)
+        if location != path:
+            return names
+        marks = self._deleted + path
+        gone = {name for name in _names(marks) if stat.S_ISREG(_mode(f"{marks}/{name}"))}
+        return list(dict.fromkeys([name for name in names if name not in gone] + _names(self._upper + path)))
+
+    def locate_for_open(self, path: str, flags: int) -> str:
+        """Where to open `path`, having copied it first if `flags` could change it."""
+        location = self.locate(path)
+        if not flags & _WRITE_FLAGS or self.is_exempt(path):
+            return location
+        mode = _mode(location)
+        if not mode:
+            return self.create(path, exclusive=False) if flags & os.O_CREAT else self._upper + path
+        if flags & os.O_CREAT and flags & os.O_EXCL:
+            raise _error(errno.EEXIST)
+        if stat.S_ISDIR(mode):  # O_TMPFILE
+            return path if self.is_exempt(path + "/") else self.copy_up(path)
+        if not stat.S_ISREG(mode):
+            return location
+        if not posix.access(location, os.W_OK):
+            raise _error(errno.EACCES)
+        return self.copy_up(path, contents=not flags & os.O_TRUNC)
+
+    def create(self, path: str, *, exclusive: bool = True) -> str:
+        """Where to make `path`."""
+        if self.is_exempt(path):
+            return path
+        if exclusive and _mode(self.locate(path)):
+            raise _error(errno.EEXIST)
+        self._require_writable_parent(path)
+        _make_folders(self._upper + dirname(path))
+        return self._upper + path
+
+    def copy_up(self, path: str, *, contents: bool = True) -> str:
+        """Where to change the existing `path`. A folder is copied without its entries."""
+        if self.is_exempt(path):
+            return path
+        location, copy = self.locate(path), self._upper + path
+        status = posix.lstat(location)
+        if location == copy:
+            return copy
+        _make_folders(copy if stat.S_ISDIR(status.st_mode) else dirname(copy))
+        with suppress(FileExistsError):  # another rank was quicker, and may have written to its copy already
+            if stat.S_ISLNK(status.st_mode):
+                posix.symlink(posix.readlink(path), copy)
+            elif not stat.S_ISDIR(status.st_mode):
+                self._copy_file(path, copy, status, contents=contents and stat.S_ISREG(status.st_mode))
+        return copy
+
+    def unlink(self, path: str) -> None:
+        if stat.S_ISDIR(posix.lstat(self.locate(path)).st_mode):
+            raise _error(errno.EISDIR)
+        self._remove(path)
+
+    def rmdir(self, path: str) -> None:
+        self._require_empty_folder(path)
+        self._remove(path)
+
+    def rename(self, source: str, target: str) -> None:
+        is_folder = stat.S_ISDIR(posix.lstat(self.locate(source)).st_mode)
+        if source == target:
+            return
+        if target.startswith(source + "/"):
+            raise _error(errno.EINVAL)
+        if replaced := _mode(self.locate(target)):
+            if is_folder:
+                self._require_empty_folder(target)
+            elif stat.S_ISDIR(replaced):
+                raise _error(errno.EISDIR)
+        if any(folder.startswith(source + "/") for folder in self._writable):
+            raise _error(errno.EBUSY)  # like a mount point, a writable folder stays where it is
+        self._require_writable_parent(source)
+        destination = self.create(target, exclusive=False)
+        origin = self._copy_tree_up(source)
+        try:
+            posix.rename(origin, destination)
+        except OSError as error:
+            if error.errno != errno.EXDEV or self.is_exempt(source) == self.is_exempt(target):
+                raise
+            import shutil
+
+            # The scratch folder is on another device, which is no concern of the script's.
+            if replaced:
+                (posix.rmdir if is_folder else posix.unlink)(destination)
+            shutil.move(origin, destination)
+        self._hide(source)
+        self._hide(target)
+
+    def changes(self) -> set[str]:
+        """The paths that differ from the real tree."""
+        written = {path for path, is_folder in _walk(self._upper) if not (is_folder and stat.S_ISDIR(_mode(path)))}
+        return written | {path for path, is_folder in _walk(self._deleted) if not is_folder}
+
+    def _is_deleted(self, path: str) -> bool:
+        try:
+            return stat.S_ISREG(posix.lstat(self._deleted + path).st_mode)
+        except NotADirectoryError:  # a parent is marked
+            return True
+        except FileNotFoundError:
+            return False
+
+    def _hide(self, path: str) -> None:
+        if self.is_exempt(path) or not _mode(path) or self._is_deleted(path):
+            return
+        mark = self._deleted + path
+        _make_folders(self._upper + dirname(path))  # tells `resolve` to look for marks here
+        _make_folders(dirname(mark))
+        with suppress(FileNotFoundError, NotADirectoryError):  # another rank is deleting the same folder
+            if stat.S_ISDIR(_mode(mark)):
+                for below, is_folder in _walk(mark):
+                    (posix.rmdir if is_folder else posix.unlink)(mark + below)
+                posix.rmdir(mark)
+        posix.close(posix.open(mark, os.O_CREAT | os.O_WRONLY, 0o600))
+
+    def _remove(self, path: str) -> None:
+        self._require_writable_parent(path)
+        self._hide(path)
+        location = self.locate(path)
+        if (location != path or self.is_exempt(path)) and (mode := _mode(location)):
+            (posix.rmdir if stat.S_ISDIR(mode) else posix.unlink)(location)
+
+    def _require_empty_folder(self, path: str) -> None:
+        if not stat.S_ISDIR(posix.lstat(self.locate(path)).st_mode):
+            raise _error(errno.ENOTDIR)
+        if self.listdir(path):
+            raise _error(errno.ENOTEMPTY)
+
+    def _require_writable_parent(self, path: str) -> None:
+        if not posix.access(self.locate(dirname(path)), os.W_OK):
+            raise _error(errno.EACCES)
+
+    def _copy_tree_up(self, path: str) -> str:
+        copy = self.copy_up(path)
+        if copy != path and stat.S_ISDIR(_mode(copy)):
+            for name in self.listdir(path):
+                self._copy_tree_up(f"{path}/{name}")
+        return copy
+
+    def _copy_file(self, source: str, target: str, status: os.stat_result, *, contents: bool) -> None:
+        # Linked into place once whole, so that no process sees half a copy.
+        partial = f"{self._scratch}/partial-{posix.urandom(8).hex()}"
+        try:
+            with open(partial, "xb", opener=posix.open) as writer:
+                if contents:
+                    with open(source, "rb", opener=posix.open) as reader:
+                        while chunk := reader.read(_CHUNK):
+                            writer.write(chunk)
+            posix.chmod(partial, stat.S_IMODE(status.st_mode))
+            posix.utime(partial, ns=(status.st_atime_ns, status.st_mtime_ns))
+            posix.link(partial, target)
+        finally:
+            posix.unlink(partial)
+
+
+def _error(code: int) -> OSError:
+    return OSError(code, os.strerror(code))
+
+
+def _mode(location: str) -> int:
+    """The `st_mode` of `location` itself, or 0 if nothing is there."""
+    try:
+        return posix.lstat(location).st_mode
+    except (FileNotFoundError, NotADirectoryError):
+        return 0
+
+
+def _names(folder: str) -> list[str]:
+    try:
+        return posix.listdir(folder)
+    except OSError:
+        return []
+
+
+def _walk(root: str, folder: str = "") -> Iterator[tuple[str, bool]]:
+    """Everything under `root`, children first, as (path from `root`, is a folder)."""
+    for name in _names(root + folder):
+        path = f"{folder}/{name}"
+        if is_folder := stat.S_ISDIR(_mode(root + path)):
+            yield from _walk(root, path)
+        yield path, is_folder
+
+
+def _make_folders(location: str) -> None:
+    if not _mode(location):
+        _make_folders(dirname(location))
+        with suppress(FileExistsError):
+            posix.mkdir(location)
