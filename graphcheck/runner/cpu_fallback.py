@@ -1,0 +1,255 @@
+"""Run a script that asks for CUDA on the CPU, when the machine has no CUDA device.
+
+`install` patches the entry points that can be patched unnoticed. `Tensor.to` and the functions that take `device=`
+cannot: torch, TorchScript and tensor subclasses look them up by identity. A function mode has to pass them on instead:
+
+    if kwargs or func in MOVES:
+        func, args, kwargs = remap(func, args, kwargs)
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from . import cuda_stubs
+from .imports import when_imported
+
+Function = Callable[..., Any]
+
+# The functions that take a device or a tensor type by position. `Module.to` starts with `_parse_to`.
+# Not a set, which Dynamo fails to trace inside a mode.
+MOVES = (torch.Tensor.to, torch.Tensor.type, torch._C._nn._parse_to)
+
+_TENSOR_TYPES = ("BFloat16", "Bool", "Byte", "Char", "Double", "Float", "Half", "Int", "Long", "Short")
+_BEFORE_CUDA_DESERIALIZER = 19
+
+_on_remap: Callable[[], None] | None = None
+
+
+def install(on_remap: Callable[[], None]) -> None:
+    """Without a CUDA device, fall back to the CPU from now on, and call `on_remap` each time that happens."""
+    global _on_remap
+    if _on_remap is not None or _has_cuda():
+        return
+    _on_remap = on_remap
+    cuda_stubs.install(_note)
+    _patch_tensors()
+    _patch_loading()
+    _patch_autocast()
+    _patch_optimizers()
+    if torch.distributed.is_available():
+        _patch_distributed()
+
+
+def remap(func: Function, args: tuple[Any, ...], kwargs: Any) -> tuple[Function, tuple[Any, ...], Any]:
+    """The same call on the CPU. It can differ only if `kwargs or func in MOVES`, and only once `install` has acted."""
+    if _on_remap is None:
+        return func, args, kwargs
+    if func in MOVES:
+        position = 0 if func is torch._C._nn._parse_to else 1
+        if len(args) > position:
+            args = (*args[:position], _on_cpu(args[position]), *args[position + 1 :])
+        if kwargs and "dtype" in kwargs:
+            kwargs = {**kwargs, "dtype": _on_cpu(kwargs["dtype"])}
+    if kwargs and "device" in kwargs:
+        kwargs = {**kwargs, "device": _on_cpu(kwargs["device"])}
+    if kwargs and kwargs.get("pin_memory"):
+        _note()
+        kwargs = {**kwargs, "pin_memory": False}
+    return func, args, kwargs
+
+
+def _has_cuda() -> bool:
+    # Unlike `is_available`, this leaves the driver alone: the script may still fork, or set CUDA_VISIBLE_DEVICES.
+    return torch.cuda.device_count() > 0
+
+
+def _note() -> None:
+    if _on_remap is not None and not torch.compiler.is_compiling():
+        _on_remap()
+
+
+def _on_cpu(target: Any) -> Any:
+    """The CPU's counterpart of a CUDA device or tensor type. Anything else is returned as it is."""
+    counterpart: Any
+    if isinstance(target, str) and target.startswith("torch.cuda."):
+        counterpart = target.replace(".cuda", "")
+    elif isinstance(target, str) and target.partition(":")[0] == "cuda":
+        counterpart = "cpu"
+    elif (isinstance(target, torch.device) and target.type == "cuda") or (type(target) is int and target >= 0):
+        counterpart = torch.device("cpu")
+    elif isinstance(target, _StandIn):
+        counterpart = getattr(torch, target.__name__)
+    else:
+        return target
+    _note()
+    return counterpart
+
+
+def _replace(owner: Any, name: str, replacement: Function) -> None:
+    """Put `replacement` on `owner`, and also where the original was defined, which is where pickle looks."""
+    original = getattr(owner, name)
+    functools.update_wrapper(replacement, original)
+    setattr(owner, name, replacement)
+    home = sys.modules.get(replacement.__module__)
+    if getattr(home, name, None) is original:
+        setattr(home, name, replacement)
+
+
+def _convert_arguments(owner: Any, name: str, **converters: Callable[[Any], Any]) -> None:
+    """Patch a function to pass the named arguments through their converters."""
+    original = getattr(owner, name)
+    parameters = list(inspect.signature(original).parameters)
+    by_position = {parameters.index(key): converters[key] for key in converters if key in parameters}
+
+    def converted(*args: Any, **kwargs: Any) -> Any:
+        args = tuple(by_position[index](arg) if index in by_position else arg for index, arg in enumerate(args))
+        kwargs = {key: converters[key](arg) if key in converters else arg for key, arg in kwargs.items()}
+        return original(*args, **kwargs)
+
+    _replace(owner, name, converted)
+
+
+class _StandIn(type):
+    """Metaclass of a class that passes for a native one, whose constructor cannot be patched."""
+
+    native: type
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, cls.native)
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return subclass is cls or issubclass(subclass, cls.native)
+
+    def __getattr__(cls, name: str) -> Any:
+        return getattr(cls.native, name)
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls.native
+
+    def __hash__(cls) -> int:
+        return hash(cls.native)
+
+
+def _stand_in(module: Any, name: str, construct: Function) -> None:
+    def new(cls: type, *args: Any, **kwargs: Any) -> Any:
+        return construct(*args, **kwargs)
+
+    namespace = {"native": getattr(module, name), "__new__": new, "__module__": module.__name__}
+    setattr(module, name, _StandIn(name, (), namespace))
+
+
+def _patch_tensors() -> None:
+    def cuda(self: Any, device: Any = None, non_blocking: bool = False, **memory_format: Any) -> Any:
+        _note()
+        return self.to("cpu", **memory_format) if memory_format else self
+
+    def pin_memory(self: Any, device: Any = None) -> Any:
+        _note()
+        return self
+
+    def record_stream(self: Any, stream: Any) -> None:
+        _note()
+
+    def construct(name: str, *args: Any, device: Any = None, **kwargs: Any) -> Any:
+        _note()
+        return getattr(torch, name)(*args, **kwargs)
+
+    # These never call the originals, so nothing compares them with those.
+    for method in (cuda, pin_memory, record_stream):
+        method.__module__, method.__qualname__ = "torch", f"Tensor.{method.__name__}"
+        setattr(torch.Tensor, method.__name__, method)
+    torch.UntypedStorage.cuda = cuda  # type: ignore[method-assign]
+    for kind in _TENSOR_TYPES:
+        _stand_in(torch.cuda, f"{kind}Tensor", functools.partial(construct, f"{kind}Tensor"))
+    _stand_in(torch, "Generator", lambda device="cpu": torch._C.Generator(_on_cpu(device)))
+    torch.jit._builtins._register_builtin(torch.Generator, "aten::Generator")
+    _convert_arguments(torch, "set_default_tensor_type", t=_on_cpu)
+    # `with torch.device(...)` and `set_default_device` add their device below every other mode.
+    when_imported(
+        "torch.utils._device", lambda module: _convert_arguments(module.DeviceContext, "__init__", device=_on_cpu)
+    )
+
+
+def _patch_loading() -> None:
+    def restore(storage: Any, location: str) -> Any:
+        return storage if _on_cpu(location) != location else None
+
+    torch.serialization.register_package(_BEFORE_CUDA_DESERIALIZER, lambda storage: None, restore)
+    _convert_arguments(torch.jit._serialization, "validate_map_location", map_location=_on_cpu)
+
+
+def _patch_autocast() -> None:
+    autocast: Any = torch.autocast
+    original_init, original_enter = autocast.__init__, autocast.__enter__
+    in_use = False
+
+    def init(self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
+        self._asked_for_cuda = isinstance(device_type, str) and device_type.partition(":")[0] == "cuda"
+        if self._asked_for_cuda:
+            device_type, dtype = "cpu", dtype or torch.get_autocast_dtype("cuda")
+        original_init(self, device_type, dtype, *args, **kwargs)
+
+    def enter(self: Any) -> Any:
+        nonlocal in_use
+        if getattr(self, "_asked_for_cuda", False):
+            if self._enabled:
+                in_use = True
+                _note()
+                if not _onednn_supports(self.fast_dtype):  # an LSTM would raise instead of taking the plain kernel
+                    torch._C._set_mkldnn_enabled(False)
+            # Libraries switch CUDA's autocast off as a precaution. That must not reach a script's own CPU autocast.
+            self.device = "cpu" if in_use else "cuda"
+        return original_enter(self)
+
+    _replace(autocast, "__init__", init)
+    _replace(autocast, "__enter__", enter)
+
+
+def _onednn_supports(dtype: torch.dtype) -> bool:
+    """Whether oneDNN can train in `dtype` here. Few processors allow it in float16, and torch cannot tell which."""
+    return dtype == torch.bfloat16 and torch._C._has_mkldnn and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def _patch_optimizers() -> None:
+    def then_drop_capturable(original: Function) -> Function:
+        def method(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
+            original(self, *args, **kwargs)
+            for group in self.param_groups:
+                if group.get("capturable") and all(parameter.is_cpu for parameter in group["params"]):
+                    _note()
+                    group["capturable"] = False
+
+        return method
+
+    for name in ("add_param_group", "__setstate__"):  # the second restores groups from a checkpoint
+        _replace(torch.optim.Optimizer, name, then_drop_capturable(getattr(torch.optim.Optimizer, name)))
+
+
+def _patch_distributed() -> None:
+    def gloo(backend: Any) -> Any:
+        if not isinstance(backend, str) or "nccl" not in backend.lower():
+            return backend
+        _note()
+        return "gloo"
+
+    def unless_cuda(devices: Any) -> Any:
+        first = devices[0] if isinstance(devices, list | tuple) and devices else devices
+        return devices if _on_cpu(first) is first else None
+
+    _convert_arguments(torch.distributed, "init_process_group", backend=gloo, device_id=unless_cuda)
+    _convert_arguments(torch.distributed, "new_group", backend=gloo, device_id=unless_cuda)
+    _convert_arguments(torch.distributed, "barrier", device_ids=unless_cuda)
+    _convert_arguments(
+        torch.nn.parallel.DistributedDataParallel, "__init__", device_ids=unless_cuda, output_device=unless_cuda
+    )
+    when_imported(
+        "torch.distributed.device_mesh",
+        lambda module: _convert_arguments(module.DeviceMesh, "__init__", device_type=_on_cpu),
+    )
