@@ -1,0 +1,23 @@
+"""An autograd graph linter for PyTorch."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from graphcheck.api import Report, assert_clean, watch
+    from graphcheck.errors import GraphcheckError
+    from graphcheck.findings import Finding
+
+__all__ = ["Finding", "GraphcheckError", "Report", "assert_clean", "watch"]
+
+_HOMES = {"Finding": "findings", "GraphcheckError": "errors", "load_ipython_extension": "notebook"}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use: pytest and every process of a dry run load this package, and most need none of it."""
+    if name not in (*__all__, *_HOMES):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from importlib import import_module
+
+    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'api')}"), name)

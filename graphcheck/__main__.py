@@ -1,0 +1,3 @@
+from graphcheck.cli import main
+
+main(prog_name="graphcheck")

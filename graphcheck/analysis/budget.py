@@ -1,0 +1,34 @@
+"""When a dry run has seen enough."""
+
+from __future__ import annotations
+
+from graphcheck.analysis.history import History
+from graphcheck.trace import Backward, BackwardEnd, Event, Step
+
+# An optimizer that lags is waited for until the busiest has taken this many times the steps.
+PATIENCE = 20
+# Optimizers that have yet to step at all are waited for through this many backward calls for each step.
+BACKWARDS_PER_STEP = 100
+
+
+class Budget:
+    def __init__(self, history: History, steps: int | None) -> None:
+        self._history, self._steps = history, steps
+        self._open_backwards = 0
+
+    def can_stop(self, event: Event) -> bool:
+        """Call it for every event. A step from a hook has to wait until its backward is over."""
+        if isinstance(event, Backward):
+            self._open_backwards += 1
+        elif isinstance(event, BackwardEnd):
+            self._open_backwards -= 1
+            return event.completed and not self._open_backwards
+        return isinstance(event, Step) and not self._open_backwards
+
+    def is_spent(self) -> bool:
+        history, steps = self._history, self._steps
+        if steps is None:
+            return False
+        if history.steps:
+            return not history.short_of(steps) or max(history.steps.values()) >= PATIENCE * steps
+        return history.backwards >= steps * (BACKWARDS_PER_STEP if history.short_of(1) else 1)

@@ -1,0 +1,84 @@
+"""What ran, how often, and in which order."""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from typing import TypeAlias, TypeVar
+
+from graphcheck.trace import (
+    Backward,
+    BackwardEnd,
+    Event,
+    FailedReduction,
+    GradientAccess,
+    Graph,
+    NewOptimizer,
+    NoGraph,
+    Optimizer,
+    RefusedWrite,
+    Remark,
+    Site,
+    Step,
+)
+
+Call: TypeAlias = Backward | Step | GradientAccess
+_Refusal = TypeVar("_Refusal", NoGraph, RefusedWrite, FailedReduction)
+
+_TIMELINE_LENGTH = 400
+_REPEATS_IN_TIMELINE = 3
+
+
+class History:
+    def __init__(self) -> None:
+        self.backwards = 0
+        self.steps: Counter[str] = Counter()
+        self.optimizers: list[Optimizer] = []  # those alive, and the last to die of each name
+        self.recent: deque[Call] = deque(maxlen=128)
+        self.timeline: list[Call] = []
+        self.graphs: dict[Site, tuple[Backward, Graph]] = {}
+        self.remarks: list[str] = []
+        self.fault: str | None = None
+        self._refusal: NoGraph | RefusedWrite | FailedReduction | None = None
+        self._repeats: Counter[object] = Counter()
+
+    def observe(self, event: Event) -> None:
+        match event:
+            case Backward():
+                self._add(event, event.site)
+            case BackwardEnd(backward, completed, _, stale_reads, _, graph):
+                self.backwards += completed or bool(stale_reads)
+                if graph and (stale_reads or backward.site not in self.graphs):
+                    known = self.graphs.get(backward.site)
+                    self.graphs[backward.site] = known if known and known[1].stale else (backward, graph)
+            case Step(skipped=False):
+                self.steps[event.optimizer.name] += 1
+                self._add(event, (event.site, event.optimizer.name))
+            case GradientAccess(action="clear" | "assign" | "edit"):
+                self._add(event, (event.site, event.action))
+            case NewOptimizer(optimizer):
+                dead = {other.name: other for other in self.optimizers if not other.alive}
+                self.optimizers = [o for o in self.optimizers if o.alive or dead[o.name] is o] + [optimizer]
+            case NoGraph() | RefusedWrite() | FailedReduction():
+                self._refusal = event
+            case Remark(text, fault):
+                if fault:
+                    self.fault = self.fault or text
+                elif text not in self.remarks:
+                    self.remarks.append(text)
+
+    def last_refusal(self, kind: type[_Refusal]) -> _Refusal | None:
+        return self._refusal if isinstance(self._refusal, kind) else None
+
+    @property
+    def has_refusal(self) -> bool:
+        return self._refusal is not None
+
+    def short_of(self, steps: int) -> list[str]:
+        """The optimizers that could still step, and have done so fewer times than this."""
+        return [o.name for o in self.optimizers if o.alive and not o.auxiliary and self.steps[o.name] < steps]
+
+    def _add(self, call: Call, kind: object) -> None:
+        self.recent.append(call)
+        if len(self.timeline) < _TIMELINE_LENGTH and self._repeats[kind] < _REPEATS_IN_TIMELINE:
+            self._repeats[kind] += 1
+            self.timeline.append(call)

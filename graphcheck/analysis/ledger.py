@@ -1,0 +1,299 @@
+"""What happens to each `.grad`: a backward deposits, the program clears, a step applies."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, TypeVar
+
+from graphcheck.trace import (
+    Backward,
+    BackwardEnd,
+    Cut,
+    Deposit,
+    Event,
+    GradientAccess,
+    Leaf,
+    Leaves,
+    NewOptimizer,
+    Optimizer,
+    Site,
+    Step,
+    Strays,
+)
+
+_Fact = TypeVar("_Fact")
+# An account for each optimizer object up to here; a program that makes one in every iteration stays bounded.
+_MAX_ACCOUNTS = 2048
+
+
+@dataclass(eq=False)
+class Entry:
+    """Gradient from one line that is still in `.grad`."""
+
+    backward: Backward
+    leaves: set[Leaf]
+    applied: dict[Optimizer, Step] = field(default_factory=dict)  # the first step of each that applied it
+    inputs: set[Leaf] = field(default_factory=set)  # leaves in no optimizer that it also filled
+    read: set[Leaf] = field(default_factory=set)
+    origins: dict[Leaf, tuple[str, Site | None]] = field(default_factory=dict)
+
+
+class Mix(NamedTuple):
+    """One step applied the gradients of two lines to the same parameters."""
+
+    step: Step
+    guest: Backward
+    host: Backward
+    leaves: Leaves
+    guest_applied: tuple[Step, ...]  # by other optimizers, before this step
+    host_applied: tuple[Step, ...]
+    read_inputs: Leaves  # the program read what the guest, and not the host, left in these
+
+
+class Reuse(NamedTuple):
+    step: Step
+    backward: Backward
+    leaves: Leaves
+    backward_between: bool
+
+
+class Discard(NamedTuple):
+    clear: Site | None
+    backward: Backward
+    leaves: Leaves
+    step: Step
+    total: bool  # nothing was left for the step; otherwise it applied a later gradient from the same line
+
+
+class Spoil(NamedTuple):
+    step: Step
+    backward: Backward
+    leaves: Leaves
+    origin: tuple[str, Site | None] | None
+
+
+class Switch(NamedTuple):
+    backward: Backward
+    set_at: Site | None
+    step: Step
+
+
+class Training(NamedTuple):
+    """For the report: what fed an optimizer, and what it updated."""
+
+    optimizer: Optimizer
+    steps: int
+    fed_by: dict[Site | None, Leaves]  # None: gradients that the program set by hand
+    updated: Leaves
+
+
+@dataclass
+class Counted(Generic[_Fact]):
+    first: _Fact
+    count: int = 0
+
+
+@dataclass(eq=False)
+class Account:
+    """One optimizer's side of the ledger."""
+
+    optimizer: Optimizer
+    steps: int = 0
+    last_step: Step | None = None
+    last_backward: Backward | None = None
+    fed_by: dict[Site | None, set[Leaf]] = field(default_factory=dict)
+    updated: set[Leaf] = field(default_factory=set)
+    cuts: dict[tuple[str, Site | None], tuple[Cut, Backward]] = field(default_factory=dict)
+    dropped: dict[tuple[Site | None, Site], tuple[Entry, Leaves, bool]] = field(default_factory=dict)
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.accounts: dict[Optimizer, Account] = {}
+        self.deposited: set[Leaf] = set()
+        self.mixes: dict[tuple[str, Site, Site], Counted[Mix]] = {}
+        self.reuses: dict[tuple[str, Site], Counted[Reuse]] = {}
+        self.discards: dict[tuple[str, Site | None, Site, bool], Counted[Discard]] = {}
+        self.spoil: Spoil | None = None
+        self.overflows = 0  # gradients in a row that were cleared while not finite
+        self.last_overflow: Entry | None = None
+        self.missed: dict[Leaf, Counted[Switch]] = {}  # steps lost to a switched flag since the last deposit
+        self.strays: dict[Leaf, Site] = {}  # never changed, with the line that feeds each
+        self._entries: list[Entry] = []
+        self._by_hand: set[Leaf] = set()
+        self._switched: dict[Leaf, tuple[Backward, Site | None]] = {}
+        self._last_backward: Backward | None = None
+
+    def observe(self, event: Event) -> None:
+        match event:
+            case Backward():
+                self._begin(event)
+            case Deposit(backward, leaves):
+                self._deposit(backward, leaves)
+            case BackwardEnd(non_finite=origins) if origins:
+                for entry in self._entries:
+                    if entry.backward is event.backward:
+                        entry.origins = origins | entry.origins
+            case GradientAccess():
+                self._access(event)
+            case NewOptimizer(optimizer):
+                self._account(optimizer)
+            case Step(skipped=False):
+                self._step(event)
+            case Strays(unchanged, changed):
+                for entry in self._entries:
+                    self.strays |= dict.fromkeys(unchanged & entry.leaves, entry.backward.site)
+                self.strays |= {leaf: self._feeder for leaf in unchanged if leaf not in self.strays}
+                self.strays = {leaf: site for leaf, site in self.strays.items() if leaf not in changed}
+
+    @property
+    def _feeder(self) -> Site:
+        assert self._last_backward is not None
+        return self._last_backward.site
+
+    def appliers(self, site: Site) -> list[Optimizer]:
+        """The optimizers that ever applied gradient from this line."""
+        return [optimizer for optimizer, account in self.accounts.items() if site in account.fed_by]
+
+    def training(self) -> tuple[Training, ...]:
+        steps = Counter[str]()
+        for account in self.accounts.values():
+            steps[account.optimizer.name] += account.steps
+        latest = {account.optimizer.name: account for account in self.accounts.values()}
+        return tuple(
+            Training(a.optimizer, steps[name], {s: frozenset(v) for s, v in a.fed_by.items()}, frozenset(a.updated))
+            for name, a in latest.items()
+            if a.steps or (a.optimizer.alive and not a.optimizer.auxiliary)
+        )
+
+    def _account(self, optimizer: Optimizer) -> Account:
+        if optimizer not in self.accounts:
+            if len(self.accounts) >= _MAX_ACCOUNTS and (dead := next((o for o in self.accounts if not o.alive), None)):
+                del self.accounts[dead]
+                self.deposited -= dead.parameters
+            self.accounts[optimizer] = Account(optimizer)
+        return self.accounts[optimizer]
+
+    def _begin(self, backward: Backward) -> None:
+        self._last_backward = backward
+        if backward.accumulates:
+            self._switched |= {leaf: (backward, site) for leaf, site in backward.switched.items()}
+        for cut in backward.cuts:
+            for account in self.accounts.values():
+                if account.steps < 8 and not cut.leaves.isdisjoint(account.optimizer.parameters):
+                    account.cuts.pop((cut.kind, cut.site), None)
+                    account.cuts[cut.kind, cut.site] = cut, backward
+
+    def _deposit(self, backward: Backward, leaves: Leaves) -> None:
+        parameters = {leaf for leaf in leaves if leaf.is_parameter}
+        self.deposited |= parameters
+        if self.missed or self._switched:
+            for leaf in parameters:
+                self.missed.pop(leaf, None)
+                self._switched.pop(leaf, None)
+        entry = next((e for e in self._entries if e.backward.site == backward.site and not e.applied), None)
+        if entry is None:
+            self._entries.append(entry := Entry(backward, set()))
+        entry.backward = backward if backward.loss_is_finite <= entry.backward.loss_is_finite else entry.backward
+        entry.leaves |= parameters
+        entry.inputs = set(leaves - parameters)
+
+    def _access(self, access: GradientAccess) -> None:
+        if access.action == "read":
+            for entry in self._entries:
+                entry.read = {*(leaf for leaf in entry.read if leaf.is_parameter), *entry.inputs & entry.read}
+                entry.read |= access.leaves & (entry.leaves | entry.inputs)
+            return
+        if access.action == "clear":
+            self._by_hand -= access.leaves
+        else:
+            self._by_hand |= {leaf for leaf in access.leaves if leaf.is_parameter}
+            self.deposited |= self._by_hand
+        if access.action == "edit":
+            return
+        for entry in self._entries:
+            removed = access.leaves & entry.leaves
+            entry.leaves -= removed
+            if removed and access.action == "clear" and not entry.applied:
+                self._drop(entry, removed, access)
+        self._entries = [entry for entry in self._entries if entry.leaves]
+
+    def _drop(self, entry: Entry, leaves: Leaves, clear: GradientAccess) -> None:
+        if clear.non_finite:
+            self.overflows += entry is not self.last_overflow
+            self.last_overflow = entry
+        elif not clear.in_step and entry is not self.last_overflow:
+            for account in self.accounts.values():
+                if own := leaves & account.optimizer.parameters:
+                    account.dropped[clear.site, entry.backward.site] = entry, own, bool(entry.read)
+
+    def _step(self, step: Step) -> None:
+        optimizer, account = step.optimizer, self._account(step.optimizer)
+        applied = {entry: own for entry in self._entries if (own := step.with_gradient & entry.leaves)}
+        for entry, leaves in applied.items():
+            account.fed_by.setdefault(entry.backward.site, set()).update(leaves)
+            if optimizer in entry.applied:
+                between = bool(self._last_backward and self._last_backward is not account.last_backward)
+                _count(self.reuses, (optimizer.name, step.site), Reuse(step, entry.backward, leaves, between))
+        if by_hand := step.with_gradient.difference(*applied.values()) | (step.with_gradient & self._by_hand):
+            account.fed_by.setdefault(None, set()).update(by_hand)
+        self._note_mixes(step, {entry: leaves for entry, leaves in applied.items() if optimizer not in entry.applied})
+        self._note_discards(step, account, [entry.backward.site for entry in applied], bool(by_hand))
+        self._note_spoil(step, applied)
+        for leaf in [leaf for leaf in self._switched if leaf in optimizer.parameters]:
+            backward, set_at = self._switched.pop(leaf)
+            if leaf not in step.with_gradient:
+                _count(self.missed, leaf, Switch(backward, set_at, step))
+
+        for entry in self._entries:
+            if not entry.leaves.isdisjoint(optimizer.parameters):
+                entry.applied.setdefault(optimizer, step)
+        self._merge_entries()
+        account.steps += 1
+        account.last_step, account.last_backward = step, self._last_backward
+        account.updated |= step.with_gradient
+        self.overflows = 0
+
+    def _note_mixes(self, step: Step, applied: dict[Entry, Leaves]) -> None:
+        for guest, guest_leaves in applied.items():
+            for host, host_leaves in applied.items():
+                if guest.backward.site != host.backward.site and (shared := guest_leaves & host_leaves):
+                    read = frozenset(guest.inputs & guest.read - host.inputs)
+                    others = (*guest.applied.values(),), (*host.applied.values(),)
+                    mix = Mix(step, guest.backward, host.backward, shared, *others, read)
+                    _count(self.mixes, (step.optimizer.name, guest.backward.site, host.backward.site), mix)
+
+    def _note_discards(self, step: Step, account: Account, sites: list[Site], by_hand: bool) -> None:
+        total = not step.with_gradient and all(e.leaves.isdisjoint(step.optimizer.parameters) for e in self._entries)
+        for (clear, site), (entry, leaves, was_read) in account.dropped.items():
+            # A gradient that the program has read may have done its work, as the first of SAM's two does.
+            if not entry.applied and (total or (site in sites and not was_read and not by_hand)):
+                discard = Discard(clear, entry.backward, leaves, step, total)
+                _count(self.discards, (step.optimizer.name, clear, site, total), discard)
+        account.dropped.clear()
+
+    def _note_spoil(self, step: Step, applied: dict[Entry, Leaves]) -> None:
+        suspects = [entry for entry, leaves in applied.items() if leaves & step.spoiled]
+        if self.spoil or not suspects or not all(entry.backward.loss_is_finite for entry in suspects):
+            return
+        entry = next((entry for entry in suspects if entry.origins), suspects[-1])
+        origin = next((origin for leaf, origin in entry.origins.items() if leaf in step.optimizer.parameters), None)
+        if origin or not step.spoiled & self._by_hand:
+            self.spoil = Spoil(step, entry.backward, step.spoiled, origin)
+
+    def _merge_entries(self) -> None:
+        """Gradient that is never cleared would otherwise leave an entry behind for every iteration."""
+        merged: dict[tuple[Site, frozenset[Optimizer]], Entry] = {}
+        for entry in self._entries:
+            key = entry.backward.site, frozenset(optimizer for optimizer in entry.applied if optimizer.alive)
+            if (first := merged.setdefault(key, entry)) is not entry:
+                first.leaves |= entry.leaves
+        self._entries = list(merged.values())
+
+
+_Key = TypeVar("_Key")
+
+
+def _count(table: dict[_Key, Counted[_Fact]], key: _Key, fact: _Fact) -> None:
+    table.setdefault(key, Counted(fact)).count += 1

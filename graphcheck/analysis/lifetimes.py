@@ -1,0 +1,40 @@
+"""How long graphs live: too briefly, for nothing, or for ever."""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from itertools import pairwise
+
+from graphcheck.trace import Backward, BackwardEnd, Census, Event, FreedGraph, Holder, Site, Step
+
+
+class Lifetimes:
+    def __init__(self) -> None:
+        self.freed: dict[tuple[Site | None, Site], FreedGraph] = {}
+        self.stepped_between: dict[FreedGraph, Step] = {}
+        self.retains: Counter[Site] = Counter()
+        self.retention_used: set[Site] = set()
+        self.old_ops: deque[int] = deque(maxlen=4)
+        self.holder: Holder | None = None
+        self._steps: dict[str, Step] = {}
+
+    def observe(self, event: Event) -> None:
+        match event:
+            case Backward(retains=True, creates_graph=False):
+                self.retains[event.site] += 1
+            case BackwardEnd():
+                self.retention_used |= event.reused
+            case Step():
+                self._steps[event.optimizer.name] = event
+            case FreedGraph(_, backward, freed_by):
+                if self.freed.setdefault((freed_by and freed_by.site, backward.site), event) is event:
+                    later = (step for step in self._steps.values() if step.clock > event.made)
+                    if step := next((step for step in later if step.with_gradient & event.leads_to), None):
+                        self.stepped_between[event] = step
+            case Census(old_ops, holder):
+                self.old_ops.append(old_ops)
+                self.holder = holder or self.holder
+
+    @property
+    def is_growing(self) -> bool:
+        return len(self.old_ops) == 4 and all(a < b for a, b in pairwise(self.old_ops))

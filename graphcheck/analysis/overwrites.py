@@ -1,0 +1,58 @@
+"""Stale reads, gathered into conflicts between one write and one backward."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from itertools import dropwhile
+
+from graphcheck.analysis.history import Call, History
+from graphcheck.trace import Backward, BackwardEnd, Event, Holding, Site, StaleRead, Step, Write
+
+_MAX_READS = 4096
+
+
+@dataclass(eq=False)
+class Conflict:
+    write: Write
+    backward: Backward
+    holding: Holding
+    between: tuple[Call, ...] = ()  # what ran after the write and before the backward
+    repeats: bool = False  # this backward's line has run before, since the tensor was saved
+    reads: list[StaleRead] = field(default_factory=list)  # one for each tensor and line that saved it
+    count: int = 0
+
+
+class Overwrites:
+    def __init__(self, history: History) -> None:
+        self._history = history
+        self.conflicts: dict[tuple[Site, Site, Holding], Conflict] = {}
+        self._seen: set[object] = set()
+        self._last_run: dict[Site, int] = {}
+
+    def observe(self, event: Event) -> None:
+        if not isinstance(event, BackwardEnd):
+            return
+        backward, hurt = event.backward, {}
+        for read in event.stale_reads:
+            holding = read.holding if read.holding in ("recompute", "autocast") else "saved"
+            key = read.write.site, backward.site, holding
+            if key not in self.conflicts:
+                self.conflicts[key] = Conflict(read.write, backward, holding)
+            conflict = hurt[key] = self.conflicts[key]
+            if not conflict.count:
+                conflict.repeats |= self._last_run.get(backward.site, -1) > read.saved_clock
+            identity = key, read.leaf or read.name, read.saved_at, read.node
+            if identity not in self._seen and len(conflict.reads) < _MAX_READS:
+                self._seen.add(identity)
+                conflict.reads.append(read)
+        for conflict in hurt.values():
+            if not conflict.count:
+                conflict.between = self._between(conflict.write, backward)
+            conflict.count += 1
+        self._last_run[backward.site] = backward.clock
+
+    def _between(self, write: Write, backward: Backward) -> tuple[Call, ...]:
+        calls = list(self._history.recent)
+        later = dropwhile(lambda call: not isinstance(call, (Backward, Step)) or call.clock < write.clock, calls)
+        after_write = [call for call in later if getattr(call, "clock", None) != write.clock]
+        return tuple(call for call in after_write if getattr(call, "clock", 0) < backward.clock)

@@ -1,0 +1,118 @@
+"""`watch()` and `assert_clean()`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar
+
+from graphcheck.errors import GraphcheckError
+from graphcheck.findings import Finding, Result
+from graphcheck.report import terminal
+from graphcheck.selection import Names, Selection
+from graphcheck.session import LOCATING_RULE, Session, ended_by, text_of
+from graphcheck.trace import Event
+
+_Parameters = ParamSpec("_Parameters")
+_Value = TypeVar("_Value")
+
+
+class Report:
+    """What `watch()` has seen. It can be read inside the block as well as after it."""
+
+    def __init__(self, selection: Selection) -> None:
+        self._session, self._selection = Session(), selection
+        self._error: str | None = None
+        self._ending: dict[str, Any] = {"ending": "the block is still running"}
+
+    @property
+    def findings(self) -> list[Finding]:
+        return list(self._result().findings)
+
+    @property
+    def backwards(self) -> int:
+        """How many backward calls were checked. With none, no finding means nothing."""
+        return self._session.analysis.history.backwards
+
+    @property
+    def steps(self) -> dict[str, int]:
+        return dict(self._session.analysis.history.steps)
+
+    def __str__(self) -> str:
+        return terminal.plain(terminal.report(self._result()))
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        from graphcheck.report import html
+
+        return html.render(self._result())
+
+    def _result(self) -> Result:
+        result = replace(self._session.result(steps=0), **self._ending)
+        return self._selection.apply(ended_by(result, self._error))
+
+    def _explain(self, error: BaseException) -> None:
+        """Attach the findings that this error is about, once."""
+        text = text_of(error)
+        found = [f for f in self._session.result().findings if f.raised and f.raised in text]
+        recent = [call.site for call in self._session.analysis.history.recent if hasattr(call, "retains")][-1:]
+        found = [finding for finding in found if finding.sites[1] in recent] or found
+        if found and not any(note.startswith("\ngraphcheck") for note in getattr(error, "__notes__", ())):
+            error.add_note("\ngraphcheck found the cause:\n" + terminal.plain(terminal.findings(found)).rstrip())
+
+
+def watch(*, select: Names = None, ignore: Names = None) -> AbstractContextManager[Report]:
+    """Check the training that runs inside a `with` block.
+
+    It changes no behaviour: where PyTorch would raise, the same error is raised, with the diagnosis as a note.
+    """
+    return watching(Report(Selection.load(Path(), select, ignore)))
+
+
+@contextmanager
+def watching(
+    report: Report, after_event: Callable[[Event], None] = lambda event: None, *, draws_graphs: bool = False
+) -> Iterator[Report]:
+    __tracebackhide__ = True
+    session, locates = report._session, report._selection.names(LOCATING_RULE)
+    try:
+        with session.recording(
+            strict=True,
+            locates_non_finite=locates,
+            draws_graphs=draws_graphs,
+            after_event=after_event,
+            on_error=report._explain,
+        ):
+            yield report
+    except Exception as error:
+        report._error = text_of(error)
+        report._ending = {"outcome": "crashed", "ending": f"the block raised {type(error).__name__}"}
+        report._explain(error)
+        raise
+    report._ending = {"ending": "the block finished"}
+    if fault := session.analysis.history.fault:
+        raise GraphcheckError(f"graphcheck failed while it was watching, so it may have missed something:\n{fault}")
+
+
+def assert_clean(
+    function: Callable[_Parameters, _Value], /, *args: _Parameters.args, **kwargs: _Parameters.kwargs
+) -> _Value:
+    """Call `function`, and return its result.
+
+    Raises AssertionError, with the report, if there is an error or a warning, or if it ran no backward.
+    """
+    __tracebackhide__ = True
+    report = Report(Selection.load(Path()))
+    try:
+        with watching(report):
+            value = function(*args, **kwargs)
+    except Exception as error:
+        if any(finding.raised and finding.raised in text_of(error) for finding in report.findings):
+            raise AssertionError(str(report)) from error
+        raise
+    if report._result().status:
+        raise AssertionError(str(report))
+    return value

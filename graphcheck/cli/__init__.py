@@ -1,0 +1,40 @@
+"""The command line."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from typing import Any
+
+import click
+
+from graphcheck.cli.explain import explain
+from graphcheck.cli.run import run
+from graphcheck.errors import GraphcheckError
+from graphcheck.report.text import printable
+
+
+class _Group(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        """Status 1 means a finding, so no failure of ours may end with it, as Python's default would."""
+        try:
+            return super().invoke(context)
+        except (click.ClickException, click.exceptions.Exit):
+            raise
+        except GraphcheckError as error:
+            click.echo(f"graphcheck: {printable(str(error))}", err=True)
+        except KeyboardInterrupt:
+            click.echo("graphcheck: interrupted", err=True)
+        except Exception:
+            click.echo(f"{traceback.format_exc()}graphcheck: this is a fault of our own; please report it", err=True)
+        sys.exit(2)
+
+
+@click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="torch-graphcheck")
+def main() -> None:
+    """Find which step or write breaks which backward in a PyTorch script."""
+
+
+main.add_command(run)
+main.add_command(explain)

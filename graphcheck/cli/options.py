@@ -1,0 +1,54 @@
+"""The options that `run` and `fix` share. Only click is imported here, so that --help is quick."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+
+import click
+
+_FILE = click.Path(dir_okay=False, path_type=Path)
+_OPTIONS = (
+    click.option("-m", "module", is_flag=True, help="Run a module, as python -m does."),
+    click.option("--exec", "launcher", is_flag=True, help="Run any command, such as `accelerate launch train.py`."),
+    click.option(
+        "--steps",
+        type=click.IntRange(min=1),
+        metavar="N",
+        help="Stop when every optimizer has taken N steps.  [default: 6]",
+    ),
+    click.option("--to-end", is_flag=True, help="Let the script run to its end."),
+    click.option("--fail-fast", is_flag=True, help="Stop at the first error or warning."),
+    click.option(
+        "--timeout",
+        type=click.FloatRange(min=0, min_open=True),
+        metavar="SECONDS",
+        help="Give up after this long.  [default: 600; none with --to-end]",
+    ),
+    click.option("--allow-writes", is_flag=True, help="Let the script change files. Errors then raise as in PyTorch."),
+    click.option(
+        "--writable",
+        multiple=True,
+        type=click.Path(file_okay=False, path_type=Path),
+        metavar="DIR",
+        help="Let the script change files in this folder.",
+    ),
+    click.option("--compile", is_flag=True, help="Leave torch.compile on."),
+    click.option("--select", multiple=True, metavar="RULES", help="Report only these rules, separated by commas."),
+    click.option("--ignore", multiple=True, metavar="RULES", help="Do not report these rules."),
+    click.option("--json", type=_FILE, metavar="FILE", help="Write the report as JSON."),
+    click.option("--sarif", type=_FILE, metavar="FILE", help="Write the report as SARIF."),
+    click.option("--svg", type=_FILE, metavar="FILE", help="Draw the report."),
+    click.option(
+        "--graph", type=click.Choice(["modules", "ops"]), default="modules", show_default=True, help="What --svg draws."
+    ),
+    click.option("-v", "--verbose", is_flag=True, help="Always show which backward calls feed which optimizer."),
+    click.argument("words", nargs=-1, required=True, type=click.UNPROCESSED, metavar="SCRIPT[:FUNCTION] [ARGS]..."),
+)
+
+
+def dry_run_command(function: Callable[..., None]) -> click.Command:
+    for option in reversed(_OPTIONS):
+        function = option(function)
+    # All that follows the script belongs to the script.
+    return click.command(context_settings={"allow_interspersed_args": False})(function)

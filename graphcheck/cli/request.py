@@ -1,0 +1,153 @@
+"""The options of a command, checked and turned into a launch and into output files."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+from graphcheck.errors import GraphcheckError
+from graphcheck.findings import Result
+from graphcheck.report import json as json_report
+from graphcheck.report import terminal
+from graphcheck.runner.dry_run import dry_run
+from graphcheck.runner.process import Launch
+from graphcheck.runner.settings import Channel, Settings
+from graphcheck.runner.target import Target
+from graphcheck.selection import Selection
+
+DEFAULT_STEPS = 6
+DEFAULT_TIMEOUT = 600
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    words: tuple[str, ...]
+    module: bool
+    launcher: bool
+    steps: int | None
+    to_end: bool
+    fail_fast: bool
+    timeout: float | None
+    allow_writes: bool
+    writable: tuple[Path, ...]
+    compile: bool
+    select: tuple[str, ...]
+    ignore: tuple[str, ...]
+    json: Path | None
+    sarif: Path | None
+    svg: Path | None
+    graph: Literal["modules", "ops"]
+    verbose: bool
+
+    def __post_init__(self) -> None:
+        if self.module and self.launcher:
+            raise GraphcheckError("give -m or --exec, not both")
+        if self.to_end and self.steps:
+            raise GraphcheckError("give --steps or --to-end, not both")
+        if self.to_end and self.target.function:
+            raise GraphcheckError("SCRIPT:FUNCTION is called in a loop that has no end; give --steps, not --to-end")
+        outputs = [path for path in (self.json, self.sarif, self.svg) if path]
+        if len({path.resolve() for path in outputs}) < len(outputs):
+            raise GraphcheckError("--json, --sarif and --svg each need a file of their own")
+        for path in outputs:
+            _check_output(path, self.target)
+
+    @cached_property
+    def target(self) -> Target:
+        return (Target.of_module if self.module else Target.of_command if self.launcher else Target.of_script)(
+            self.words
+        )
+
+    @cached_property
+    def selection(self) -> Selection:
+        return Selection.load(self.target.folder, self.select or None, self.ignore or None)
+
+    @cached_property
+    def launch(self) -> Launch:
+        settings = Settings(
+            steps=None if self.to_end else self.steps or DEFAULT_STEPS,
+            fail_fast=self.fail_fast,
+            strict=self.allow_writes,
+            compile=self.compile,
+            select=sorted(self.selection.select or ()) or None,
+            ignore=sorted(self.selection.ignore),
+            draws_graphs=bool(self.svg) and self.graph == "ops",
+        )
+        return Launch(
+            command=self.target.command,
+            settings=settings,
+            timeout=self.timeout or (None if self.to_end else DEFAULT_TIMEOUT),
+            protect=not self.allow_writes,
+            writable=[folder.resolve() for folder in self.writable],
+            while_waiting=_Heartbeat(trains_for_long=self.to_end),
+        )
+
+    def diagnose(self) -> Result:
+        launch = self.launch
+        if self.to_end and launch.protect:
+            say(
+                "this is a dry run: checkpoints and all else that it writes will be discarded (--allow-writes keeps them)"
+            )
+        result = self.selection.apply(dry_run(launch))
+        if not result.backwards and result.outcome == "finished" and self.target.script and not self.target.function:
+            hint = f"if the file only defines its training step, name it: graphcheck run {self.target.script}:FUNCTION"
+            result = replace(result, remarks=(*result.remarks, hint))
+        return result
+
+    def write_files(self, result: Result, **extra: Any) -> None:
+        """`extra` goes into the JSON report."""
+        if self.json:
+            _write(self.json, json.dumps(json_report.document(result) | extra, indent=2) + "\n")
+        if self.sarif:
+            from graphcheck.report import sarif
+
+            _write(self.sarif, json.dumps(sarif.document(result), indent=2) + "\n")
+        if self.svg:
+            from graphcheck.report import picture
+
+            _write(self.svg, picture.render(result, self.graph))
+
+
+def say(text: str) -> None:
+    terminal.write([terminal.line((f"graphcheck: {text}", "dim"))], sys.stderr)
+
+
+class _Heartbeat:
+    """Plain lines at growing intervals: the script writes to the same terminal, so a spinner would garble it."""
+
+    def __init__(self, *, trains_for_long: bool) -> None:
+        self._due, self._trains_for_long = 8.0, trains_for_long
+
+    def __call__(self, seconds: float, channel: Channel) -> None:
+        if seconds >= self._due:
+            self._due += min(self._due, 60)
+            if not channel.senders("training"):
+                say(f"waiting for the first backward ({seconds:.0f} s)")
+            elif not self._trains_for_long:
+                say(f"watching the first steps ({seconds:.0f} s); Ctrl-C reports what has been seen")
+
+
+def _check_output(path: Path, target: Target) -> None:
+    if path.suffix == ".py" or (target.script and path.exists() and path.samefile(target.script)):
+        raise GraphcheckError(f"will not write a report over the source file {path}")
+    if not path.parent.is_dir():
+        raise GraphcheckError(f"cannot write {path}: there is no folder {path.parent}")
+    existed = os.path.lexists(path)
+    try:
+        path.open("a").close()
+    except OSError as error:
+        raise GraphcheckError(f"cannot write {path}: {error.strerror}") from None
+    if not existed:
+        path.unlink()
+
+
+def _write(path: Path, text: str) -> None:
+    try:
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise GraphcheckError(f"cannot write {path}: {error.strerror}") from None

@@ -1,0 +1,23 @@
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from graphcheck.cli.options import dry_run_command
+
+
+@dry_run_command
+def run(**options: Any) -> None:
+    """Dry-run a script, and report what is wrong with its graphs and gradients.
+
+    Options come before the script. The exit status is 1 for an error or a warning, otherwise 2 if the script could
+    not be checked, otherwise 0.
+    """
+    from graphcheck.cli.request import Request
+    from graphcheck.report import terminal
+
+    request = Request(**options)
+    result = request.diagnose()
+    terminal.write(terminal.report(result, verbose=request.verbose), sys.stderr)
+    request.write_files(result)
+    sys.exit(result.status)

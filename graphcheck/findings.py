@@ -1,0 +1,95 @@
+"""What the rules conclude, and what a whole check comes to."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from graphcheck.analysis.ledger import Training
+from graphcheck.analysis.overwrites import Conflict
+from graphcheck.trace import Backward, GradientAccess, Graph, Leaves, Site, Span, Step
+
+Severity = Literal["error", "warning", "note"]
+Outcome = Literal["finished", "stopped", "timeout", "crashed"]
+
+
+class Label(NamedTuple):
+    span: Span
+    text: str
+    primary: bool = False
+
+
+class DiffLine(NamedTuple):
+    sign: Literal["+", "-", " "]
+    file: str
+    line: int | None  # None for an added line
+    text: str
+
+
+@dataclass(frozen=True)
+class Fix:
+    kind: str
+    summary: str
+    diff: tuple[DiffLine, ...] = field(default=(), repr=False)
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str | None
+    shape: tuple[int, ...]
+    op: str | None = None
+    saved_at: Span | None = None
+    saved_version: int | None = None
+    version: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """The fields that `repr` shows are public, and are those of the JSON report."""
+
+    rule: str
+    severity: Severity
+    message: str
+    blame: Span
+    use: Span | None = None
+    count: int = 1
+    silent: bool = True
+    optimizer: str | None = None
+    retained_at: Span | None = None
+    tensors: tuple[Tensor, ...] = ()
+    fixes: tuple[Fix, ...] = ()
+    ranks: tuple[int, ...] = ()
+
+    labels: tuple[Label, ...] = field(default=(), repr=False)
+    notes: tuple[str, ...] = field(default=(), repr=False)
+    raised: str | None = field(default=None, repr=False)  # words from the error that PyTorch raises for it
+    only_if_fatal: bool = field(default=False, repr=False)  # a program may provoke that error, and catch it
+    leaves: Leaves = field(default=frozenset(), repr=False)  # the parameters that it is about
+    sites: tuple[Site | None, Site | None] = field(default=(None, None), repr=False)  # behind blame and use
+    conflicts: tuple[Conflict, ...] = field(default=(), repr=False)
+
+    @property
+    def fails(self) -> bool:
+        return self.severity != "note"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    findings: tuple[Finding, ...] = ()
+    backwards: int = 0
+    steps: dict[str, int] = field(default_factory=dict)
+    outcome: Outcome = "finished"
+    ending: str | None = None  # how it ended, in words, where the outcome does not say it all
+    suppressed: tuple[Finding, ...] = ()
+    lagging: tuple[str, ...] = ()  # optimizers that fell short of the steps asked for
+    remarks: tuple[str, ...] = ()
+    fault: str | None = None  # a failure of graphcheck's own
+    training: tuple[Training, ...] = ()
+    timeline: tuple[Backward | Step | GradientAccess, ...] = ()  # the first calls of each kind, in order
+    graphs: tuple[tuple[Backward, Graph], ...] = ()
+
+    @property
+    def status(self) -> int:
+        if any(finding.fails for finding in self.findings):
+            return 1
+        return 2 if self.fault or not self.backwards or self.outcome in ("crashed", "timeout") else 0

@@ -1,0 +1,100 @@
+"""Custom autograd Functions, whose `apply` no function mode sees. Reentrant checkpoints are among them."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from graphcheck.record import stacks, torch_api
+from graphcheck.record.flow import FROZEN, Op, merge, node_of, union
+from graphcheck.record.functions import Args, Kwargs, tensors_in
+from graphcheck.record.replays import Replay, Segment
+from graphcheck.record.saves import Save
+
+if TYPE_CHECKING:
+    from graphcheck.record.recorder import Recorder
+
+
+class CustomFunctions:
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+
+    def install(self, undo: ExitStack) -> None:
+        def apply(function: type, /, *args: Any, **kwargs: Any) -> Any:
+            if (
+                torch.compiler.is_compiling()
+                or torch_api.transforms_active()
+                or not self.recorder.watches_this_thread()
+            ):
+                return torch_api.apply_function(function, args, kwargs)
+            return self._apply(function, args, kwargs)
+
+        torch_api.patch(undo, "apply", lambda _: classmethod(apply))
+        torch_api.patch(undo, "saved_tensors", _with_original_leaves)
+
+    def _apply(self, function: type, args: Args, kwargs: Kwargs) -> Any:
+        recorder, thread = self.recorder, self.recorder.thread
+        op, inputs = Op(function.__name__, recorder.clock), tensors_in((*args, *kwargs.values()))
+        op.stack = stacks.capture()
+        with recorder.looking():
+            recorder.flow.join(op, [value for value in args if isinstance(value, torch.Tensor)])
+        # DeepSpeed, FairScale and many diffusion models have a class of their own by this name.
+        checkpoints = function.__name__ == "CheckpointFunction" and torch.is_grad_enabled()
+        segment = recorder.replays.begin_segment() if checkpoints else None
+        outer, thread.call = thread.call, (op, (), None)
+        try:
+            result = torch_api.apply_function(function, args, kwargs)
+        finally:
+            thread.call = outer
+            if segment:
+                recorder.replays.end_segment(segment)
+        with recorder.looking():
+            outputs = tensors_in((result,))
+            ctx = next((node for tensor in outputs if isinstance(node := node_of(tensor), _Context)), None)
+            if segment:
+                self._end_checkpoint(op, segment, outputs, connected=ctx is not None)
+            if ctx is not None:
+                op.replay = segment or self._attributes(op, ctx)
+            if ctx is not None or not segment:
+                recorder.flow.spread(op, outputs, inputs)
+        return result
+
+    def _end_checkpoint(self, op: Op, segment: Segment, outputs: list[torch.Tensor], *, connected: bool) -> None:
+        """The segment ran under no_grad, so what looks like a cut in its outputs is its own parameters."""
+        notes, inner = self.recorder.notes, union(save.op.uses for save in segment.saves)
+        if connected:
+            op.uses, op.is_weight = op.uses | inner, False
+        cuts = merge(op.cuts, {("checkpoint", op.stack): inner}) if inner and not connected else op.cuts
+        for tensor in outputs:
+            if (note := notes.by_id.get(id(tensor))) is not None:
+                note.cuts = {key: mask for key, mask in cuts.items() if key != FROZEN or not connected}
+
+    def _attributes(self, op: Op, ctx: Any) -> Replay | None:
+        tensors = tensors_in(vars(ctx).values())
+        if not tensors:
+            return None
+        replay = Replay()
+        for tensor in tensors:
+            keeper = Op(op.name, op.clock)  # not `op`, which would then hold itself
+            keeper.stack, keeper.uses, keeper.behind = op.stack, op.uses, op.behind
+            replay.saves.append(self.recorder.saves.watch(tensor, keeper, "attribute"))
+        return replay
+
+
+_Context = torch.autograd.function.BackwardCFunction
+
+
+def _with_original_leaves(original: Any) -> property:
+    def saved_tensors(ctx: Any) -> tuple[Any, ...]:
+        tensors = original.__get__(ctx)
+        saves = [packed for _, packed in torch_api.slots(ctx)]
+        if len(saves) != len(tensors):
+            return tensors  # type: ignore[no-any-return]
+        return tuple(
+            save.tensor if isinstance(save, Save) and isinstance(save.tensor, torch.nn.Parameter) else tensor
+            for save, tensor in zip(saves, tensors, strict=True)
+        )
+
+    return property(saved_tensors)

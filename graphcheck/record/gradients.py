@@ -1,0 +1,183 @@
+"""What happens to each `.grad`. The function mode gives the lines; a look at the values has the last word."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Literal
+
+import torch
+
+from graphcheck.record import stacks, values
+from graphcheck.record.functions import Args
+from graphcheck.record.notes import Mask, Note
+from graphcheck.record.stacks import Owner, Stack
+from graphcheck.trace import Backward, Deposit, GradientAccess, Strays
+
+if TYPE_CHECKING:
+    from graphcheck.record.recorder import Recorder
+
+Action = Literal["clear", "assign", "edit", "read"]
+Stamps = dict[Mask, tuple[int, int] | None]
+
+_ASSIGNING = ("copy_", "data.__set__", "set_", "_foreach_copy_", "fill_", "normal_", "uniform_")
+_EDITING = ("add", "sub", "lerp", "setitem")
+
+
+class Gradients:
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder, self.notes = recorder, recorder.notes
+        self.holding: Mask = 0  # leaves whose `.grad` has been filled, and not seen to be cleared
+        self.unstepped: Mask = 0
+        self._addresses: dict[int, Mask] | None = None
+        # One zero_grad() is many assignments, and becomes one event.
+        self._pending: dict[tuple[Action, Stack | None, bool], Mask] = {}
+        self._cleared_non_finite = False
+        self._deposited: Mask = 0
+        self._changed_strays: Mask = 0
+        self._stray_sums: dict[Mask, tuple[int | None, int]] = {}
+
+    def assigning(self, tensor: torch.Tensor, value: torch.Tensor | None) -> None:
+        note = self.notes.by_id.get(id(tensor))
+        if note is None or not note.bit or value is tensor.grad:
+            return
+        if value is None or (note.bit & self.holding and values.magnitudes([value]) == [0]):
+            self._clear(note, stacks.capture())
+        else:
+            self._note("assign", stacks.capture(), note.bit)
+
+    def reading(self, tensor: torch.Tensor) -> None:
+        note = self.notes.by_id.get(id(tensor))
+        if note is not None and note.bit & self.unstepped and stacks.owner(stacks.caller()) is not Owner.PLATFORM:
+            self._note("read", None, note.bit)
+
+    def writing(self, name: str, targets: list[torch.Tensor], args: Args) -> None:
+        if not self._deposited:
+            return
+        for target in targets:
+            if target.grad_fn is not None or not (bit := self._owner_of(target)):
+                continue
+            number = args[-1] if type(args[-1]) in (int, float) else None
+            if "zero_" in name or (number == 0 and name in ("fill_", "mul_", "__imul__")):
+                for note in self.notes.each(bit & self.holding):
+                    self._clear(note, stacks.capture())
+            elif name in _ASSIGNING:
+                self._note("assign", stacks.capture(), bit)
+            elif any(word in name for word in _EDITING):
+                self._note("edit", stacks.capture(), bit)
+
+    def sweep(self, mask: Mask) -> dict[Mask, float]:
+        """Look at these gradients, and report those that were cleared unseen. Gives the magnitude of the rest."""
+        found = {note.bit: tensor.grad for note, tensor in self._alive(mask)}
+        filled = {bit: gradient for bit, gradient in found.items() if gradient is not None}
+        magnitudes = dict(zip(filled, values.magnitudes(list(filled.values())), strict=True))
+        if empty := self.holding & mask & ~sum(bit for bit, size in magnitudes.items() if size != 0):
+            self._note("clear", None, empty)
+        return magnitudes
+
+    def stamp(self, mask: Mask) -> Stamps:
+        return {note.bit: _stamp(tensor.grad) for note, tensor in self._alive(mask)}
+
+    def deposit(self, backward: Backward, before: Stamps) -> None:
+        """Report the leaves whose `.grad` has changed since `before`, and bring that up to date."""
+        now = self.stamp(sum(before))
+        changed = sum(bit for bit, stamp in now.items() if stamp is not None and stamp != before[bit])
+        before.update(now)
+        if changed:
+            self.holding |= changed & self.notes.parameters
+            self.unstepped |= changed
+            self._deposited |= changed & self.notes.parameters
+            self._addresses = None
+            self.recorder.emit(Deposit(backward, self.notes.leaves(changed)))
+
+    def look_at_strays(self, owned: Mask) -> None:
+        """A parameter in no optimizer may be trained by hand. Its values tell, at ever longer intervals."""
+        unchanged = changed = 0
+        for note, tensor in self._alive(self._deposited & ~owned & ~self._changed_strays):
+            first, looks = self._stray_sums.get(note.bit, (None, 0))
+            if not looks:
+                first = values.checksum(tensor)
+            elif looks < 8 or looks.bit_count() == 1:
+                if first is not None and values.checksum(tensor) == first:
+                    unchanged |= note.bit
+                else:
+                    changed |= note.bit
+            self._stray_sums[note.bit] = first, looks + 1
+        self._changed_strays |= changed
+        if unchanged or changed:
+            self.recorder.emit(Strays(self.notes.leaves(unchanged), self.notes.leaves(changed)))
+
+    def has_strays(self, owned: Mask) -> bool:
+        return bool(self._deposited & ~owned & ~self._changed_strays)
+
+    def forget(self, bit: Mask) -> None:
+        self.holding &= ~bit
+        self.unstepped &= ~bit
+        self._deposited &= ~bit
+        self._changed_strays &= ~bit
+        self._stray_sums.pop(bit, None)
+
+    def take_events(self) -> list[GradientAccess]:
+        if not self._pending:
+            return []
+        pending, self._pending = self._pending, {}
+        non_finite, self._cleared_non_finite = self._cleared_non_finite, False
+        return [
+            GradientAccess(action, stacks.resolve(stack), self.notes.leaves(mask), in_step, non_finite)
+            for (action, stack, in_step), mask in pending.items()
+        ]
+
+    def _clear(self, note: Note, stack: Stack) -> None:
+        if run := self.recorder.backwards.current():
+            run.settle(note.bit)
+        tensor = note()
+        if note.bit & self.unstepped & self.holding and tensor is not None and tensor.grad is not None:
+            self._cleared_non_finite |= math.isnan(values.magnitudes([tensor.grad])[0])
+        self._note("clear", stack, note.bit)
+        if run:
+            run.emptied(note.bit)
+
+    def _note(self, action: Action, stack: Stack | None, mask: Mask) -> None:
+        key = action, stack, self.recorder.thread.step is not None
+        if key in self._pending and action != "read" and self._followed(key, mask):
+            self.recorder.flush()
+        self._pending[key] = self._pending.get(key, 0) | mask
+        if action == "clear":
+            self.holding &= ~mask
+        elif action != "read":
+            self.holding |= mask & self.notes.parameters
+            self._addresses = None
+
+    def _followed(self, key: object, mask: Mask) -> bool:
+        """Whether joining this access to the earlier one like it would move it past another on the same leaves."""
+        for other, bits in reversed(self._pending.items()):
+            if other == key:
+                break
+            if bits & mask and other[0] != "read":
+                return True
+        return False
+
+    def _owner_of(self, tensor: torch.Tensor) -> Mask:
+        """The leaf whose `.grad` this tensor is, or is an alias of."""
+        if self._addresses is None:
+            gradients = ((note.bit, leaf.grad) for note, leaf in self._alive(self._deposited))
+            self._addresses = {_address(gradient): bit for bit, gradient in gradients if gradient is not None}
+        address = _address(tensor)
+        for note, leaf in self._alive(self._addresses.get(address, 0)):
+            if leaf.grad is not None and _address(leaf.grad) == address and leaf.grad.numel() == tensor.numel():
+                return note.bit
+        return 0
+
+    def _alive(self, mask: Mask) -> Iterator[tuple[Note, torch.Tensor]]:
+        for note in self.notes.each(mask):
+            if (tensor := note()) is not None and tensor.is_leaf:
+                yield note, tensor
+
+
+def _stamp(gradient: torch.Tensor | None) -> tuple[int, int] | None:
+    return None if gradient is None else (id(gradient), 0 if gradient.is_inference() else gradient._version)
+
+
+def _address(tensor: torch.Tensor) -> int:
+    dense = type(tensor) is torch.Tensor and values.storage_of(tensor) is not None
+    return tensor.data_ptr() if dense else -id(tensor)

@@ -1,0 +1,218 @@
+"""Ties the parts together, switches them on and off, and hands their events to whoever listens."""
+
+from __future__ import annotations
+
+import gc
+import os
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cache, wraps
+from types import FunctionType, TracebackType
+from typing import Any
+
+import torch
+
+from graphcheck.record import torch_api
+from graphcheck.record.backwards import Backwards
+from graphcheck.record.casts import Casts
+from graphcheck.record.census import CensusTaker
+from graphcheck.record.custom import CustomFunctions
+from graphcheck.record.flow import Flow, Op
+from graphcheck.record.gradients import Gradients
+from graphcheck.record.mode import Mode
+from graphcheck.record.names import Names
+from graphcheck.record.notes import Mask, Notes
+from graphcheck.record.reductions import Reductions
+from graphcheck.record.refusals import Refusals
+from graphcheck.record.replays import Replays, Segment
+from graphcheck.record.saves import Saves
+from graphcheck.record.steps import Stepping, Steps
+from graphcheck.record.writes import Writes
+from graphcheck.trace import Event, NewOptimizer, Remark
+
+
+@dataclass(frozen=True, eq=False)
+class Listener:
+    on_event: Callable[[Event], None]
+    on_error: Callable[[BaseException], None] = lambda error: None  # PyTorch is about to raise this into the program
+    strict: bool = True  # raise where PyTorch's version check would
+    locates_non_finite: bool = False
+    draws_graphs: bool = False
+
+
+class ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.entered = False
+        self.call: tuple[Op, Sequence[torch.Tensor], list[torch.Tensor] | None] | None = None  # op, inputs, targets
+        self.step: Stepping | None = None
+        self.segments: list[Segment] = []
+        self.recomputing: Segment | None = None
+        self.unwatched = False
+        self.their_hooks: list[tuple[object, Segment | None]] = []
+        self.no_grad_cuts: set[object] = set()
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self.listeners: list[Listener] = []
+        self.active = self.locates_non_finite = self.draws_graphs = False
+        self.strict = True
+        self.clock = 0
+        self.thread = ThreadState()
+        self.undo = ExitStack()
+        self._remarks: set[str] = set()
+
+        self.notes = Notes(self._forget)
+        self.flow, self.names, self.census = Flow(self), Names(self), CensusTaker(self)
+        self.saves, self.writes, self.replays, self.casts = Saves(self), Writes(self), Replays(self), Casts(self)
+        self.backwards, self.steps, self.gradients = Backwards(self), Steps(self), Gradients(self)
+        self.refusals, self.reductions = Refusals(self), Reductions(self)
+        self.mode = Mode(self)
+
+    def install(self) -> None:
+        _hide_from_dynamo()
+        parts = (self.notes, self.saves, self.writes, self.backwards, self.steps, self.reductions, self.mode)
+        for part in (*parts, CustomFunctions(self)):
+            part.install(self.undo)
+        # Hooks and modes belong to a thread, so each new thread has to enter them.
+        thread: Any = threading.Thread
+        self.undo.callback(setattr, thread, "_bootstrap_inner", thread._bootstrap_inner)
+        thread._bootstrap_inner = self._enter_first(thread._bootstrap_inner)
+
+    def _enter_first(self, bootstrap: Callable[[threading.Thread], None]) -> Callable[[threading.Thread], None]:
+        @wraps(bootstrap)
+        def _bootstrap_inner(thread: threading.Thread) -> None:
+            with self.in_this_thread():
+                bootstrap(thread)
+
+        return _bootstrap_inner
+
+    @contextmanager
+    def in_this_thread(self) -> Iterator[None]:
+        if self.thread.entered:
+            yield
+            return
+        torch_api.push_hooks(self.saves.pack, self.saves.unpack)
+        torch_api.push_mode(self.mode)
+        self.thread.entered = True
+        try:
+            yield
+        finally:
+            self.thread.entered, self.thread.step = False, None
+            torch_api.remove_mode(self.mode)
+            torch_api.pop_hooks()
+
+    def watches_this_thread(self) -> bool:
+        """The engine's own threads get our hooks and mode from the backward call that they work for."""
+        return self.thread.entered or (bool(self.backwards.running) and torch_api.current_node() is not None)
+
+    def set_listeners(self, listeners: list[Listener]) -> None:
+        self.flush()
+        for listener in listeners:
+            if listener not in self.listeners:
+                for tracked in list(self.steps.tracked.values()):
+                    listener.on_event(NewOptimizer(tracked.described))
+        self.listeners, self.active = listeners, bool(listeners)
+        self.strict = not listeners or any(listener.strict for listener in listeners)
+        self.locates_non_finite = any(listener.locates_non_finite for listener in listeners)
+        self.draws_graphs = any(listener.draws_graphs for listener in listeners)
+        self._remarks.clear()
+
+    def emit(self, *events: Event) -> None:
+        for event in (*self.gradients.take_events(), *events):
+            for listener in self.listeners:
+                listener.on_event(event)
+
+    def flush(self) -> None:
+        self.emit()
+
+    def remark(self, text: str) -> None:
+        if text not in self._remarks:
+            self._remarks.add(text)
+            self.emit(Remark(text))
+
+    def raising(self, error: BaseException) -> None:
+        with self.looking():
+            for listener in self.listeners:
+                listener.on_error(error)
+
+    def fault(self) -> None:
+        """A failure of ours must neither reach the program nor pass for a clean run."""
+        if "fault" not in self._remarks:
+            self._remarks.add("fault")
+            for listener in self.listeners:
+                listener.on_event(Remark(traceback.format_exc(), fault=True))
+
+    def looking(self) -> Looking:
+        return Looking(self)
+
+    @contextmanager
+    def unwatched(self) -> Iterator[None]:
+        """For the ops of a user's pack or unpack hook, which are no part of any checkpointed segment."""
+        outer, self.thread.unwatched = self.thread.unwatched, True
+        try:
+            yield
+        finally:
+            self.thread.unwatched = outer
+
+    def _forget(self, bit: Mask) -> None:
+        self.gradients.forget(bit)
+        self.names.forget(bit)
+
+
+class Looking:
+    """Our own look at tensors: no mode, subclass or compiler sees it, and a failure in it stays with us."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+
+    def __enter__(self) -> None:
+        self._compiler = torch_api.set_frame_compiler(None)
+        self._guard = torch_api.without_torch_function()
+        self._guard.__enter__()
+
+    def __exit__(self, kind: Any, error: BaseException | None, trace: TracebackType | None) -> bool:
+        self._guard.__exit__(None, None, None)
+        torch_api.set_frame_compiler(self._compiler)
+        if isinstance(error, Exception):
+            self._recorder.fault()
+            return True
+        return False
+
+
+@cache
+def _hide_from_dynamo() -> None:
+    folder = os.path.dirname(__file__)
+    codes = [
+        f.__code__ for f in gc.get_objects() if type(f) is FunctionType and f.__code__.co_filename.startswith(folder)
+    ]
+    for code in codes:
+        torch_api.never_compile(code)
+        codes += [inner for inner in code.co_consts if type(inner) is type(code)]
+
+
+_shared: Recorder | None = None
+_lock = threading.Lock()
+
+
+@contextmanager
+def recording(listener: Listener) -> Iterator[None]:
+    """Send events to `listener`. Recordings may nest: they share one set of patches, undone when the last ends."""
+    global _shared
+    with _lock:
+        recorder = _shared = _shared or Recorder()
+        if not recorder.listeners:
+            recorder.install()
+        recorder.set_listeners([*recorder.listeners, listener])
+    try:
+        with recorder.in_this_thread():
+            yield
+    finally:
+        with _lock:
+            recorder.set_listeners([other for other in recorder.listeners if other is not listener])
+            if not recorder.listeners:
+                _shared = None
+                recorder.undo.close()

@@ -1,0 +1,164 @@
+"""Writes belong to storages. Each is shown to the live saves in its storage, before and after it happens."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import wraps
+from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+
+from graphcheck.record import stacks, torch_api
+from graphcheck.record.flow import Op, op_of
+from graphcheck.record.functions import Args
+from graphcheck.record.saves import Save
+from graphcheck.record.stacks import Owner, Stack
+from graphcheck.record.values import Region, storage_of
+from graphcheck.trace import Optimizer, Write
+
+if TYPE_CHECKING:
+    from graphcheck.record.recorder import Recorder
+
+
+class Target(NamedTuple):
+    tensor: torch.Tensor
+    storage: torch.UntypedStorage
+    version: int
+    made_at: Stack | None
+    overlapped: list[Save]
+
+
+class Writing(NamedTuple):
+    op: Op
+    targets: list[Target]
+    optimizer: Optimizer | None
+    cached_casts: list[tuple[torch.Tensor, int | None]]
+
+
+class Writes:
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self._shared: WeakKeyDictionary[torch.UntypedStorage, tuple[str, Stack]] = WeakKeyDictionary()
+        self.lends_any = False  # NumPy marks a storage as not resizable; DLPack leaves no such sign
+
+    def install(self, undo: ExitStack) -> None:
+        torch_api.patch(undo, "from_numpy", self._note_sharing)
+
+    def begin(self, op: Op, tensors: list[torch.Tensor], args: Args, optimizer: Optimizer | None = None) -> Writing:
+        recorder = self.recorder
+        if optimizer is None:
+            recorder.gradients.writing(op.name, tensors, args)
+            optimizer = recorder.steps.stepping(tensors)
+        targets = []
+        for tensor in tensors:
+            if (storage := storage_of(tensor)) is None or tensor.is_inference():
+                continue
+            saves = recorder.saves.on(storage)
+            if saves and stacks.inside_fsdp():  # it frees and refills parameters with the same values
+                continue
+            overlapped = self._overlapped(saves, op, tensor, args) if saves else []
+            for save in overlapped:
+                save.before = save.before or save.fingerprint()
+            maker = op_of(tensor if tensor._base is None else tensor._base) if saves else None
+            made_at = maker.stack if maker and maker.name != "__setitem__" else None
+            targets.append(Target(tensor, storage, tensor._version, made_at, overlapped))
+        return Writing(op, targets, optimizer, recorder.casts.before_write(tensors))
+
+    def end(self, writing: Writing) -> None:
+        op = writing.op
+        for target in writing.targets:
+            bumped = target.tensor._version != target.version
+            # An op can save a view of its own target, and so make it stale.
+            looked_again = self.recorder.saves.on(target.storage) if bumped else []
+            for save in {*looked_again, *target.overlapped}:
+                checked = save.holding == "saved" and save.tensor is not None
+                if checked and save.tensor._version != save.version:  # type: ignore[union-attr]
+                    save.version_writer = save.version_writer or self.describe(writing, bumped)
+                elif save.op is not op and save.before is not None:
+                    self._judge_values(save, self.describe(writing, bumped))
+                else:
+                    continue
+                save.made_at = save.made_at or target.made_at
+                if op.name == "data.__set__":
+                    self.recorder.saves.moved(save)
+        if writing.cached_casts:
+            self.recorder.casts.after_write(writing.cached_casts, self.describe(writing, bumped=True))
+
+    def describe(self, writing: Writing, bumped: bool) -> Write:
+        op = writing.op
+        op.stack = op.stack or stacks.capture()
+        site = stacks.resolve(op.stack) or self.recorder.backwards.site()
+        return Write(site, self.recorder.clock, op.name, writing.optimizer, bumps_version=bumped)
+
+    def _overlapped(self, saves: list[Save], op: Op, tensor: torch.Tensor, args: Args) -> list[Save]:
+        if op.name == "data.__set__":  # it moves this tensor alone; aliases keep the old values
+            return [save for save in saves if save.tensor is tensor]
+        if op.name == "__setitem__" and type(args[1]) in (int, slice) and tensor.dim():
+            try:
+                tensor = tensor.detach()[args[1]]
+            except (IndexError, TypeError, ValueError):  # the write itself will say so
+                return []
+        region = Region.of(tensor)
+        return [save for save in saves if not save.exempt and (place := save.place()) and region.overlaps(place[1])]
+
+    def _judge_values(self, save: Save, write: Write) -> None:
+        now = save.fingerprint()
+        if not save.differs(now):
+            save.value_writer = None
+        elif save.value_writer is None:
+            save.value_writer = write
+            save.drifted = save.before is not None and now is not None and not save.before.is_close(now)
+            if save.segment:
+                save.segment.saw_write(save)
+
+    # Memory that something outside torch can write. No write is seen there, so values are compared regardless.
+
+    def exposed(self, tensor: torch.Tensor, how: str, *, lasting: bool) -> None:
+        if not lasting and stacks.owner(stacks.caller()) is Owner.PLATFORM:
+            return
+        if (storage := storage_of(tensor)) is None or (how != "__dlpack__" and lasting and not tensor.is_cpu):
+            return
+        sharing = how, stacks.capture()
+        if lasting:
+            self._shared[storage] = sharing
+            self.lends_any = self.lends_any or storage.resizable()
+        for save in self.recorder.saves.on(storage):
+            self._guard(save, *sharing)
+
+    def borrowed(self, tensor: torch.Tensor, how: str = "as_tensor") -> None:
+        if (storage := storage_of(tensor)) is not None and not storage.resizable():
+            self._shared[storage] = how, stacks.capture()
+
+    def guard_shared(self, save: Save, tensor: torch.Tensor, storage: torch.UntypedStorage) -> None:
+        if sharing := self._shared.get(storage):
+            self._guard(save, *sharing)
+        elif not storage.resizable() and not storage.is_shared() and not self._is_weight(tensor):
+            self._guard(save, "foreign", save.op.stack)
+
+    def _is_weight(self, tensor: torch.Tensor) -> bool:
+        """Weights mapped from a file look foreign too, and are too large to check without a reason."""
+        call = self.recorder.thread.call
+        storage = storage_of(tensor)
+        candidates = (tensor, *(call[1] if call else ()))
+        return any(isinstance(other, torch.nn.Parameter) and storage_of(other) is storage for other in candidates)
+
+    def _guard(self, save: Save, how: str, stack: Stack | None) -> None:
+        if not save.exempt and save.sharer is None:
+            save.before = save.before or save.fingerprint()
+            site = stacks.resolve(stack) or stacks.UNKNOWN
+            save.sharer = Write(site, self.recorder.clock, how, seen=False, bumps_version=False)
+
+    def _note_sharing(self, original: Callable[[Any], torch.Tensor]) -> Callable[[Any], torch.Tensor]:
+        @wraps(original)
+        def from_numpy(array: Any, /) -> torch.Tensor:
+            tensor = original(array)
+            if not torch.compiler.is_compiling() and self.recorder.active:
+                with self.recorder.looking():
+                    self.borrowed(tensor, "from_numpy")
+                    self.recorder.flow.rebuild(tensor, array)
+            return tensor
+
+        from_numpy.__module__, from_numpy.__qualname__ = "torch", "from_numpy"  # so that it can be pickled
+        return from_numpy

@@ -1,0 +1,1 @@
+"""A result as text, JSON, SARIF or a picture. Nothing here imports torch."""

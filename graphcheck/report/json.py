@@ -1,0 +1,54 @@
+"""The JSON report. Fields may be added; none is ever removed, or given another meaning."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from graphcheck import source
+from graphcheck.findings import Finding, Result
+from graphcheck.trace import Span
+
+FORMAT = 1
+
+
+def document(result: Result) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "outcome": result.outcome,
+        "backwards": result.backwards,
+        "steps": result.steps,
+        "findings": [_finding(finding) for finding in result.findings],
+        "suppressed": len(result.suppressed),
+        "remarks": list(result.remarks),
+    }
+
+
+def _finding(finding: Finding) -> dict[str, Any]:
+    return {
+        "rule": finding.rule,
+        "severity": finding.severity,
+        "message": finding.message,
+        "count": finding.count,
+        "silent": finding.silent,
+        "optimizer": finding.optimizer,
+        "blame": _place(finding.blame),
+        "use": _place(finding.use),
+        "retained_at": _place(finding.retained_at),
+        "tensors": [
+            {
+                "name": tensor.name,
+                "shape": list(tensor.shape),
+                "op": tensor.op,
+                "saved_at": _place(tensor.saved_at),
+                "saved_version": tensor.saved_version,
+                "version": tensor.version,
+            }
+            for tensor in finding.tensors
+        ],
+        "fixes": [{"kind": fix.kind, "summary": fix.summary} for fix in finding.fixes],
+        "ranks": list(finding.ranks),
+    }
+
+
+def _place(span: Span | None) -> dict[str, Any] | None:
+    return span and {"file": source.shown_path(span.file), "line": span.line}

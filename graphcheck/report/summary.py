@@ -1,0 +1,53 @@
+"""The last lines of a report: what was found, and how much was seen."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from graphcheck import phrases
+from graphcheck.findings import Result
+
+_MAX_OPTIMIZERS = 6
+
+
+def headline(result: Result) -> str:
+    severities = Counter(finding.severity for finding in result.findings)
+    found = ", ".join(phrases.plural(count, severity) for severity, count in severities.items())
+    ending = result.ending or {"finished": "the script finished", "crashed": "the script crashed"}.get(result.outcome)
+    if result.status == 2:
+        reason = (
+            "graphcheck itself failed" if result.fault else ending if result.outcome in ("crashed", "timeout") else None
+        )
+        seen = f"after {_extent(result)}" if result.backwards else "before any backward was seen"
+        text = f"could not check: {reason} {seen}" if reason else "could not check: no backward was seen"
+        return f"{text}; {found}" if found else text
+    if result.outcome == "stopped":
+        steps = [count for name, count in result.steps.items() if name not in result.lagging] or result.steps.values()
+        extent = phrases.plural(min(steps), "step") if steps else _extent(result)
+        text = f"{found or 'no findings'} in the first {extent.removeprefix('1 ')}"
+        return text + (f"; {result.ending}" if result.ending else "") + (f" ({_extent(result)})" if steps else "")
+    return f"{found or 'no findings'}; {ending}" + (f" ({_extent(result)})" if result.backwards else "")
+
+
+def _extent(result: Result) -> str:
+    if not result.steps:
+        return phrases.plural(result.backwards, "backward call")
+    (name, count), *rest = result.steps.items()
+    parts = [f"{name} {phrases.plural(count, 'step')}", *(f"{name} {count}" for name, count in rest)]
+    if len(parts) > _MAX_OPTIMIZERS:
+        parts[_MAX_OPTIMIZERS - 1 :] = [f"and {len(parts) - _MAX_OPTIMIZERS + 1} more optimizers"]
+    return ", ".join(parts)
+
+
+def caveats(result: Result) -> list[str]:
+    lines = []
+    if result.lagging and result.backwards:
+        behind = phrases.listed(
+            f"{name} ({phrases.plural(result.steps.get(name, 0), 'step')})" for name in result.lagging
+        )
+        lines.append(f"{behind} fell short, so that part of the training was not fully checked")
+    if result.suppressed:
+        raising = sum(not finding.silent for finding in result.suppressed)
+        crash = f"; {raising} of them would still crash under plain Python" if raising else ""
+        lines.append(f"{phrases.plural(len(result.suppressed), 'finding')} suppressed{crash}")
+    return [*lines, *result.remarks]

@@ -1,0 +1,154 @@
+"""The report as a compiler would print it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+from typing import TextIO
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+from graphcheck import phrases, rules, source
+from graphcheck.findings import DiffLine, Finding, Label, Result
+from graphcheck.report import summary
+from graphcheck.report.text import printable
+from graphcheck.trace import Span
+
+_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
+_GUTTER = "bold blue"
+_LONGEST_LINE = 200
+
+
+def write(lines: Iterable[Text], stream: TextIO) -> None:
+    """In colour if the stream is a terminal and NO_COLOR is not set."""
+    console = Console(file=stream, soft_wrap=True, force_jupyter=False)
+    if console.no_color or not stream.isatty():
+        console = Console(file=stream, soft_wrap=True, force_jupyter=False, color_system=None)
+    console.print(Text("\n").join(lines))
+
+
+def plain(lines: Iterable[Text]) -> str:
+    return "\n".join(text.plain for text in lines)
+
+
+def line(*parts: str | tuple[str, str]) -> Text:
+    """Parts, each with its style or none. Nothing in them is read as markup or as a control code."""
+    return Text.assemble(*(printable(p) if isinstance(p, str) else (printable(p[0]), p[1]) for p in parts))
+
+
+def report(result: Result, *, verbose: bool = False) -> Iterator[Text]:
+    yield from findings(result.findings)
+    if result.training and (verbose or any(rules.rule_named(f.rule).about_flow for f in result.findings)):
+        yield from _training_table(result)
+        yield line()
+    if result.fault:
+        yield line(("graphcheck failed while it was watching; please report this:", _STYLES["error"]))
+        yield from map(line, result.fault.splitlines())
+    for caveat in summary.caveats(result):
+        yield line(("note", "bold"), f": {caveat}")
+    yield line((summary.headline(result), ("bold green", "bold", _STYLES["error"])[result.status]))
+
+
+def findings(found: Sequence[Finding]) -> Iterator[Text]:
+    """Those of one cause are shown together."""
+    causes: dict[object, list[Finding]] = {}
+    for finding in found:
+        causes.setdefault((finding.rule, finding.blame, finding.optimizer, finding.severity), []).append(finding)
+    for together in causes.values():
+        yield from _block(together)
+        yield line()
+
+
+def _block(together: list[Finding]) -> Iterator[Text]:
+    first, style = together[0], _STYLES[together[0].severity]
+    labels = list({(label.span, label.text[:2]): label for f in reversed(together) for label in f.labels}.values())
+    fixes = list(dict.fromkeys([*(f.fixes[0] for f in together if f.fixes), *first.fixes[1:]]))
+    numbers = [label.span.line for label in labels] + [edit.line or 0 for fix in fixes for edit in fix.diff]
+    width = max(2, len(str(max(numbers, default=0))))
+
+    also = f" (and {phrases.plural(len(together) - 1, 'more backward call')})" if together[1:] and first.use else ""
+    yield line((f"{first.severity}[{first.rule}]", style), (f": {first.message}{also}", "bold"))
+    for file in dict.fromkeys([first.blame.file, *(label.span.file for label in labels)]):
+        own = sorted((label for label in labels if label.span.file == file), key=lambda x: (x.span.line, x.text))
+        arrow, place = ("-->", first.blame) if file == first.blame.file else (":::", own[0].span)
+        yield line((f"{'':{width}}{arrow} ", _GUTTER), _location(place))
+        yield from _excerpt(own, width, style)
+    ranks = (
+        [f"seen on {'ranks' if first.ranks[1:] else 'rank'} {phrases.listed(map(str, first.ranks), 9)}"]
+        if first.ranks
+        else []
+    )
+    for note in dict.fromkeys([*(note for finding in together for note in finding.notes), *ranks]):
+        yield line((f"{'':{width}} = ", _GUTTER), ("note", "bold"), f": {note}")
+    for fix in fixes:
+        is_alternative = fix in first.fixes[1:]
+        yield line(("  or" if is_alternative else "help", "bold green"), f": {fix.summary}")
+        yield from diff(fix.diff, width, first.blame.file)
+
+
+def _location(span: Span) -> str:
+    return f"{source.shown_path(span.file)}:{span.line}:{len(_before(span, span.column)) + 1}"
+
+
+def _before(span: Span, column: int | None) -> str:
+    text = source.line(span.file, span.line)
+    return text[: len(text) - len(text.lstrip())] if column is None else text.encode()[:column].decode(errors="ignore")
+
+
+def _shown(text: str) -> str:
+    return printable(text.expandtabs(4))
+
+
+def _excerpt(labels: list[Label], width: int, style: str) -> Iterator[Text]:
+    empty, previous = f"{'':{width}} |", None
+    yield line((empty, _GUTTER))
+    for number, on_line in groupby(labels, lambda label: label.span.line):
+        marks = list(on_line)
+        file = marks[0].span.file
+        if previous is not None and number == previous + 2:
+            yield line((f"{number - 1:>{width}} | ", _GUTTER), _shown(source.line(file, number - 1))[:_LONGEST_LINE])
+        elif previous is not None and number > previous + 2:
+            yield line(("...", _GUTTER))
+        text = _shown(source.line(file, number)).rstrip()
+        yield line((f"{number:>{width}} | ", _GUTTER), text[:_LONGEST_LINE], "..." * (len(text) > _LONGEST_LINE))
+        for span, words, primary in marks:
+            start = min(cell_len(_shown(_before(span, span.column))), _LONGEST_LINE)
+            whole = span.end_line > span.line or span.end_column is None
+            end = min(cell_len(text if whole else _shown(_before(span, span.end_column))), _LONGEST_LINE)
+            underline = ("^" if primary else "-") * max(1, end - start)
+            yield line((f"{empty} ", _GUTTER), " " * start, (f"{underline} {words}", style if primary else _GUTTER))
+        previous = number
+    yield line((empty, _GUTTER))
+
+
+def diff(edits: Sequence[DiffLine], width: int, current_file: str | None = None) -> Iterator[Text]:
+    for file, in_file in groupby(edits, lambda edit: edit.file):
+        if file != current_file:
+            yield line((f"{'':{width}}::: ", _GUTTER), source.shown_path(file))
+        current_file = file
+        yield line((f"{'':{width}} |", _GUTTER))
+        for sign, _, number, text in in_file:
+            colour = {"+": "green", "-": "red", " ": ""}[sign]
+            yield line((f"{number or '':>{width}} ", _GUTTER), (f"{sign.strip() or '|'} {_shown(text)}", colour))
+
+
+def _training_table(result: Result) -> Iterator[Text]:
+    rows = [("optimizer", "steps", "applies gradient from", "to")]
+    for optimizer, steps, fed_by, _ in result.training:
+        feeds = [
+            (
+                f"{phrases.backward(site)}, {phrases.line(site.library or site.span, site.span)}"
+                if site
+                else ".grad set by hand or by a library",
+                phrases.networks(leaves),
+            )
+            for site, leaves in fed_by.items()
+        ]
+        for index, feed in enumerate(dict.fromkeys(feeds or [("nothing", "")])):
+            rows.append(("", "", *feed) if index else (optimizer.name, str(steps), *feed))
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        text = "  ".join(cell + " " * (size - cell_len(cell)) for cell, size in zip(row, widths, strict=True)).rstrip()
+        yield line((text, "bold" if row is rows[0] else ""))

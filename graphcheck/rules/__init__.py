@@ -1,0 +1,42 @@
+"""The rules. Each module here whose name has no leading underscore defines one, as `RULE`."""
+
+from __future__ import annotations
+
+import difflib
+import importlib
+import pkgutil
+from functools import cache
+
+from graphcheck.analysis import Analysis
+from graphcheck.errors import GraphcheckError
+from graphcheck.findings import Finding
+from graphcheck.rules._rule import Rule
+
+_SEVERITIES = ("error", "warning", "note")
+
+
+@cache
+def all_rules() -> dict[str, Rule]:
+    modules = (info.name for info in pkgutil.iter_modules(__path__) if not info.name.startswith("_"))
+    rules: list[Rule] = [importlib.import_module(f"{__name__}.{module}").RULE for module in modules]
+    return {rule.name: rule for rule in rules}
+
+
+def rule_named(name: str) -> Rule:
+    if name not in all_rules():
+        (nearest,) = difflib.get_close_matches(name, all_rules(), n=1, cutoff=0)
+        raise GraphcheckError(f"there is no rule named {name!r}; did you mean {nearest!r}?")
+    return all_rules()[name]
+
+
+def check(analysis: Analysis) -> list[Finding]:
+    found = [finding for rule in all_rules().values() for finding in rule.check(analysis)]
+    kept = [finding for finding in found if not any(_explains(other, finding) for other in found)]
+    return sorted(kept, key=lambda f: (_SEVERITIES.index(f.severity), f.raised is None, f.blame[:2], (f.use or ())[:2]))
+
+
+def _explains(cause: Finding, symptom: Finding) -> bool:
+    """One cause gets one finding: that of the rule which says more about it."""
+    if symptom.rule not in all_rules()[cause.rule].outranks or not cause.fails:
+        return False
+    return bool(cause.leaves & symptom.leaves) or (cause.blame, cause.use) == (symptom.blame, symptom.use)

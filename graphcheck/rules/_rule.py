@@ -1,0 +1,63 @@
+"""What a rule consists of, and the pieces that most findings are built from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from textwrap import dedent
+
+from graphcheck import phrases, source
+from graphcheck.analysis import Analysis
+from graphcheck.findings import Finding, Label, Tensor
+from graphcheck.trace import Leaf, Site
+
+_IMPORTS = "import torch\nfrom torch import nn\n"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rule:
+    name: str
+    check: Callable[[Analysis], Iterable[Finding]]
+    summary: str
+    severity: str
+    why: str
+    bad: str
+    good: str
+    limits: str
+    messages: tuple[str, ...] = ()  # the errors of PyTorch that it explains
+    outranks: tuple[str, ...] = ()
+    about_flow: bool = False
+
+    def example(self, which: str) -> str:
+        """`bad` or `good`, as a program that runs."""
+        return _IMPORTS + dedent(getattr(self, which)).rstrip() + "\n"
+
+
+def labels(
+    site: Site, text: str, *, primary: bool = False, calls: tuple[str, ...] = (), apart_from: Site | None = None
+) -> list[Label]:
+    """A label on the user's line, with the lines that are needed to make sense of it.
+
+    `calls` are the names by which the user's line would itself make this call; failing that, the library's line is
+    shown too. Where `apart_from` shares the line's helper function, the line that called the helper is shown.
+    """
+    found = [Label(site.span, text, primary)]
+    number = text[:3] if text[1:3] == ". " else ""
+    if site.library and calls and not phrases.makes_call(site, *calls):
+        found.append(Label(site.library, f"{number}by way of this line"))
+    if apart_from and (caller := site.parting_from(apart_from)) != site.span and _same_function(site, apart_from):
+        found.append(Label(caller, f"{number}called from here"))
+    return found
+
+
+def _same_function(first: Site, second: Site) -> bool:
+    return first.span.file == second.span.file and source.function_at(first.span) is source.function_at(second.span)
+
+
+def tensors(leaves: Iterable[Leaf]) -> tuple[Tensor, ...]:
+    return tuple(Tensor(leaf.name, leaf.shape) for leaf in sorted(leaves, key=phrases.leaf))
+
+
+BACKWARD = ("backward", "grad")
+STEP = ("step",)
+CLEAR = ("zero",)

@@ -1,0 +1,113 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from graphcheck import phrases
+from graphcheck.analysis import Analysis
+from graphcheck.findings import Finding, Fix, Label
+from graphcheck.rules import _cuts
+from graphcheck.rules._rule import BACKWARD, Rule, labels, tensors
+from graphcheck.trace import Cut, Leaves, NoGraph
+
+_MAX_SHOWN = 4
+
+
+def check(analysis: Analysis) -> Iterator[Finding]:
+    event = analysis.history.last_refusal(NoGraph)
+    if event is None:
+        return
+    backward, loss = event.backward, phrases.loss(event.backward.site)
+    trained: Leaves = frozenset().union(*(optimizer.parameters for optimizer in analysis.ledger.accounts))
+    wanted = event.unused or backward.inputs or trained
+    causes = _causes(_cuts.traced(backward.cuts, event.escapes), wanted)
+
+    problem = f"does not depend on {phrases.networks(event.unused)}" if event.unused else "has no graph"
+    wrong_fix = (
+        "allow_unused=True would only hide the cut"
+        if event.unused is not None
+        else f"{loss}.requires_grad_() would make the error go away, and train nothing"
+    )
+    marks, notes = [], [wrong_fix]
+    if causes:
+        blame = _cuts.blamed(causes[0])
+        message = f"{loss} {problem}, because of {phrases.code(blame.span)}"
+        for cut in causes[:_MAX_SHOWN]:
+            marks += labels(_cuts.blamed(cut), f"1. {_cuts.effect(cut)}", primary=cut is causes[0], calls=(cut.kind,))
+        marks += labels(backward.site, "2. finds no way back", calls=BACKWARD)
+        if len(causes) > 1:
+            notes.append("each of these cuts lies on a way to the loss; one of them may be meant, as for a target")
+        fixes = [_cuts.advice(cut) for cut in causes[:_MAX_SHOWN]]
+    else:
+        blame, message = backward.site, f"{loss} {problem}, and graphcheck cannot tell which line is the cause"
+        candidates = {cut.site.span: cut for cut in event.escapes if cut.site and cut.leaves}
+        marks += [Label(span, "candidate: a value leaves PyTorch here") for span in list(candidates)[-_MAX_SHOWN:]]
+        marks += labels(backward.site, "finds no way back", primary=True, calls=BACKWARD)
+        fixes = [
+            Fix(
+                "keep-graph",
+                "compute the loss with torch ops from tensors that already require grad when the forward runs",
+            )
+        ]
+    leaves = frozenset().union(*(cut.leaves for cut in causes))
+    yield Finding(
+        rule=RULE.name,
+        severity="error",
+        message=message,
+        blame=blame.span,
+        use=backward.site.span,
+        silent=False,
+        tensors=tensors(leaves),
+        fixes=tuple(dict.fromkeys(fixes)),
+        labels=tuple(marks),
+        notes=tuple(notes),
+        raised=event.message,
+        only_if_fatal=True,
+        leaves=leaves,
+        sites=(blame, backward.site),
+    )
+
+
+def _causes(cuts: list[Cut], wanted: Leaves) -> list[Cut]:
+    """One cut a line: those that lead back to what should be trained, or failing that the freezes."""
+    relevant = [cut._replace(leaves=cut.leaves & wanted) for cut in cuts if cut.leaves & wanted]
+    candidates = relevant or cuts
+    chosen = [cut for cut in candidates if cut.kind != "frozen"] or candidates
+    by_line: dict[object, Cut] = {}
+    # A target is cut on purpose, nearly always by detach or no_grad, so any other kind of cut comes first.
+    for cut in sorted(chosen, key=lambda cut: cut.kind in ("detach", "no_grad")):
+        line = _cuts.blamed(cut).span[:2]
+        first = by_line.setdefault(line, cut)
+        by_line[line] = first._replace(leaves=first.leaves | cut.leaves)
+    return list(by_line.values())
+
+
+RULE = Rule(
+    name="detached-loss",
+    check=check,
+    summary="The loss has no graph, because an op cut it off from the parameters.",
+    severity="error, when PyTorch's error ends the run",
+    messages=(
+        "element 0 of tensors does not require grad and does not have a grad_fn",
+        "One of the differentiated Tensors appears to not have been used in the graph",
+    ),
+    why="""
+        `detach()`, `item()`, NumPy, `argmax`, a comparison, `no_grad`, a freeze, and a reentrant checkpoint with no
+        input that requires grad all give a result that autograd cannot follow back. The error comes at the backward,
+        and does not say which it was. `loss.requires_grad_()` makes it go away by turning the loss into a new leaf:
+        the script then runs, and trains nothing.
+    """,
+    bad="""
+        model, labels = nn.Linear(4, 2), torch.randint(2, (8,))
+        predicted = model(torch.randn(8, 4)).argmax(1).float()
+        (predicted - labels).square().mean().backward()
+    """,
+    good="""
+        model, labels = nn.Linear(4, 2), torch.randint(2, (8,))
+        predicted = model(torch.randn(8, 4)).softmax(1)[:, 1]
+        (predicted - labels).square().mean().backward()
+    """,
+    limits="""
+        Through Python or NumPy arithmetic the trail is followed by the variables of one function. Where that fails,
+        the lines at which values left PyTorch are listed as candidates.
+    """,
+)

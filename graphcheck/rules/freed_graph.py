@@ -1,0 +1,118 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from graphcheck import phrases
+from graphcheck.analysis import Analysis
+from graphcheck.findings import Finding, Fix, Label
+from graphcheck.rules._rule import BACKWARD, Rule, labels
+from graphcheck.trace import FreedGraph, Step
+
+_MESSAGE = "Trying to backward through the graph a second time"
+
+
+def check(analysis: Analysis) -> Iterator[Finding]:
+    for event in analysis.lifetimes.freed.values():
+        yield _finding(event, analysis.lifetimes.stepped_between.get(event))
+
+
+def _finding(event: FreedGraph, step: Step | None) -> Finding:
+    backward, freer, entered = event.backward, event.freed_by, event.entered_at
+    needing, notes = phrases.backward(backward.site), []
+    value = phrases.code(entered.span) if entered else "a tensor"
+    forward = phrases.line(entered.span, backward.site.span) if entered else "that forward"
+    if step:
+        notes.append(
+            f"retain_graph=True would only trade this for another error: {step.optimizer.name}.step() has changed the weights of that graph"
+        )
+
+    if freer is None or entered is None:
+        blame, message = backward.site, f"{needing} runs through a graph that has been freed"
+        marks = labels(backward.site, "needs tensors that a backward before the watch has freed", primary=True)
+        fixes = [Fix("redo-forward", "compute the loss afresh for each backward")]
+    elif freer is backward:
+        blame, message = entered, f"reentrant checkpoints share {value}, and the first to run backward frees its graph"
+        marks = labels(entered, "1. is used inside several checkpoints without being their argument", primary=True)
+        marks += labels(backward.site, "2. runs a backward of its own for each of them", calls=BACKWARD)
+        notes = [f"a detach would stop the error, and with it the training of {phrases.networks(event.leads_to)}"]
+        fixes = [Fix("non-reentrant", "pass use_reentrant=False to checkpoint, or pass this tensor as an argument")]
+    elif freer.site == backward.site:
+        blame, message = entered, f"{value} is carried into a later iteration, whose backward finds its graph freed"
+        marks = labels(entered, "1. computed in an earlier iteration, and kept with its graph", primary=True)
+        marks += labels(backward.site, "2. frees that graph, then needs it again next time", calls=BACKWARD)
+        fixes = [
+            Fix(
+                "detach", f"if it is a state or a stored value, detach the result of {forward} where it is carried over"
+            ),
+            Fix(
+                "redo-forward",
+                f"if {phrases.networks(event.leads_to)} should learn through it, compute it again in every iteration",
+            ),
+        ]
+    else:
+        first = phrases.backward(freer.site)
+        blame, message = freer.site, f"{first} frees a graph that {needing} still needs"
+        marks = [Label(entered.parting_from(freer.site), "1. both losses depend on this")]
+        marks += labels(
+            freer.site, "2. frees its saved tensors", primary=True, calls=BACKWARD, apart_from=backward.site
+        )
+        marks += labels(backward.site, "3. needs them again", calls=BACKWARD, apart_from=freer.site)
+        fixes = [
+            Fix(
+                "detach",
+                f"if {phrases.loss(freer.site)} should not train {phrases.networks(event.leads_to)}, give it a detached result of {forward}",
+            ),
+            Fix("redo-forward", f"run the forward of {forward} again for {phrases.loss(backward.site)}"),
+        ]
+        if not step:
+            fixes.append(
+                Fix("retain", f"if both losses should train it, pass retain_graph=True to {first}, or add them up")
+            )
+    return Finding(
+        rule=RULE.name,
+        severity="error",
+        message=message,
+        blame=blame.span,
+        use=backward.site.span,
+        silent=False,
+        fixes=tuple(fixes),
+        labels=tuple(marks),
+        notes=tuple(notes),
+        raised=_MESSAGE,
+        leaves=event.leads_to,
+        sites=(blame, backward.site),
+    )
+
+
+RULE = Rule(
+    name="freed-graph",
+    check=check,
+    summary="A backward needs saved tensors that an earlier backward has freed.",
+    severity="error",
+    messages=(_MESSAGE,),
+    why="""
+        A backward frees what its graph has saved. A second one meets the same graph when two losses share a forward,
+        when a state or a cached table is carried into the next iteration, or when reentrant checkpoints share a
+        tensor from outside. The error suggests `retain_graph=True`, which is right only if both losses should
+        train the shared part and no step lies between them.
+    """,
+    bad="""
+        cell, state = nn.GRUCell(4, 4), torch.zeros(8, 4)
+        optimizer = torch.optim.SGD(cell.parameters(), lr=0.1)
+        for x in torch.randn(3, 8, 4):
+            state = cell(x, state)
+            optimizer.zero_grad()
+            state.square().mean().backward()
+            optimizer.step()
+    """,
+    good="""
+        cell, state = nn.GRUCell(4, 4), torch.zeros(8, 4)
+        optimizer = torch.optim.SGD(cell.parameters(), lr=0.1)
+        for x in torch.randn(3, 8, 4):
+            state = cell(x, state.detach())
+            optimizer.zero_grad()
+            state.square().mean().backward()
+            optimizer.step()
+    """,
+    limits="The saved tensors are gone, so even a dry run ends here. What comes after it is not checked.",
+)

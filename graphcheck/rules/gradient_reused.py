@@ -1,0 +1,65 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from graphcheck import phrases
+from graphcheck.analysis import Analysis
+from graphcheck.findings import Finding, Fix
+from graphcheck.rules._rule import BACKWARD, STEP, Rule, labels, tensors
+
+
+def check(analysis: Analysis) -> Iterator[Finding]:
+    for counted in analysis.ledger.reuses.values():
+        step, backward, leaves, backward_between = counted.first
+        name, networks = step.optimizer.name, phrases.networks(leaves)
+        yield Finding(
+            rule=RULE.name,
+            severity="error" if backward_between else "warning",
+            message=f"{name}.step() applies gradient that it has applied before",
+            blame=step.site.span,
+            use=backward.site.span,
+            count=counted.count,
+            optimizer=name,
+            tensors=tensors(leaves),
+            fixes=(Fix("clear", f"call {name}.zero_grad() once between each step and the next backward"),),
+            labels=(
+                *labels(backward.site, f"1. adds to the gradient of {networks}", calls=BACKWARD),
+                *labels(
+                    step.site, "2. applies it, and again next time, as nothing has cleared it", primary=True, calls=STEP
+                ),
+            ),
+            notes=()
+            if backward_between
+            else ("no backward lies between the two steps, so this is right if two steps on one gradient are meant",),
+            leaves=leaves,
+            sites=(step.site, backward.site),
+        )
+
+
+RULE = Rule(
+    name="gradient-reused",
+    check=check,
+    summary="A step applies gradient that the same optimizer has applied before.",
+    severity="error; warning when no backward lies between the two steps",
+    about_flow=True,
+    why="""
+        Gradients add up until they are cleared. Without `zero_grad()`, or with one on the wrong module or in a branch
+        that is not taken, each step applies the sum of all gradients so far.
+    """,
+    bad="""
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for x in torch.randn(3, 8, 4):
+            model(x).square().mean().backward()
+            optimizer.step()
+    """,
+    good="""
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for x in torch.randn(3, 8, 4):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+    """,
+    limits="A gradient that the program assigns to `.grad` counts as new, whatever it was computed from.",
+)

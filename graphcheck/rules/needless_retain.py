@@ -1,0 +1,54 @@
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+from graphcheck import phrases
+from graphcheck.analysis import Analysis
+from graphcheck.findings import Finding, Fix
+from graphcheck.rules._rule import BACKWARD, Rule, labels
+
+
+def check(analysis: Analysis) -> Iterator[Finding]:
+    # By line, not by call: a helper's flag is needed if any of its callers needs it.
+    lifetimes = analysis.lifetimes
+    needed = {(site.span, site.library) for site in lifetimes.retention_used}
+    runs, sites = Counter[object](), {}
+    for site, count in lifetimes.retains.items():
+        runs[site.span, site.library] += count
+        sites[site.span, site.library] = site
+    for line, site in sites.items():
+        if runs[line] >= 2 and line not in needed:
+            yield Finding(
+                rule=RULE.name,
+                severity="note",
+                message=f"{phrases.backward(site)} keeps its graph, but no later backward used it",
+                blame=site.span,
+                count=runs[line],
+                fixes=(Fix("drop-retain", "drop retain_graph=True, unless a later part of the run needs it"),),
+                labels=tuple(labels(site, "keeps every activation in memory", primary=True, calls=BACKWARD)),
+                sites=(site, None),
+            )
+
+
+RULE = Rule(
+    name="needless-retain",
+    check=check,
+    summary="`retain_graph=True` keeps a graph that no later backward uses.",
+    severity="note",
+    why="""
+        The flag is often left over from silencing another error. It keeps all activations until the loss is
+        replaced, which is during the next forward, so it can nearly double the peak memory.
+    """,
+    bad="""
+        model = nn.Linear(4, 1)
+        for x in torch.randn(3, 8, 4):
+            model(x).square().mean().backward(retain_graph=True)
+    """,
+    good="""
+        model = nn.Linear(4, 1)
+        for x in torch.randn(3, 8, 4):
+            model(x).square().mean().backward()
+    """,
+    limits="A second backward that runs only now and then may lie beyond the dry run.",
+)

@@ -1,0 +1,135 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from graphcheck import phrases
+from graphcheck.analysis import Analysis
+from graphcheck.analysis.ledger import Account, Ledger
+from graphcheck.findings import Finding, Fix, Label, Severity
+from graphcheck.rules import _cuts
+from graphcheck.rules._rule import BACKWARD, STEP, Rule, labels, tensors
+from graphcheck.trace import Backward, Cut, Leaves, Site
+
+
+def check(analysis: Analysis) -> Iterator[Finding]:
+    ledger, named = analysis.ledger, set()
+    for account in ledger.accounts.values():
+        step, optimizer = account.last_step, account.optimizer
+        if step is None or account.steps < 2 or optimizer.sharded or optimizer.name in named:
+            continue
+        starved = step.trainable - ledger.deposited - account.updated
+        if starved and (
+            finding := _judge(ledger, account, starved, whole=starved == step.trainable and not account.updated)
+        ):
+            named.add(optimizer.name)
+            yield finding
+
+
+def _judge(ledger: Ledger, account: Account, starved: Leaves, *, whole: bool) -> Finding | None:
+    assert account.last_step is not None
+    cuts = [(cut, call) for cut, call in account.cuts.values() if cut.leaves & starved and _cuts.is_real(cut)]
+    # Of several backward calls, the one for this optimizer is the last before its step.
+    cuts = [(cut, call) for cut, call in sorted(cuts, key=lambda pair: -pair[1].clock) if cut.kind != "frozen"]
+    for cut, backward in cuts:
+        if whole or cut.kind == "checkpoint":
+            return _cut_off(account, cut._replace(leaves=cut.leaves & starved), backward)
+    if not whole:
+        return None
+    name, step = account.optimizer.name, account.last_step
+    owned = frozenset().union(*(optimizer.parameters for optimizer in ledger.accounts))
+    if (strays := frozenset(ledger.strays) - owned) and not any(other.updated for other in ledger.accounts.values()):
+        blame = account.optimizer.created or step.site
+        marks = [Label(blame.span, "takes parameters that the loss does not use", primary=True)]
+        marks += labels(step.site, "changes nothing", calls=STEP)
+        message = f"{name} holds other parameters than those that get gradient, which are {phrases.networks(strays)}"
+        fix = Fix(
+            "rebuild-optimizer", f"create {name} from the model that runs, after its parameters were replaced or moved"
+        )
+        return _finding(account, "error", message, blame, None, starved | strays, marks, fix)
+    marks = labels(step.site, f"has stepped {account.steps} times with no gradient", primary=True, calls=STEP)
+    fix = Fix("connect", "make sure that a loss depends on them; if they only idle at the start, nothing is wrong")
+    return _finding(
+        account,
+        "note",
+        f"no gradient has reached {phrases.networks(starved)}, the parameters of {name}",
+        step.site,
+        None,
+        starved,
+        marks,
+        fix,
+    )
+
+
+def _cut_off(account: Account, cut: Cut, backward: Backward) -> Finding:
+    assert account.last_step is not None
+    blame, name = _cuts.blamed(cut), account.optimizer.name
+    marks = labels(blame, f"1. {_cuts.effect(cut)}", primary=True, calls=(cut.kind,))
+    marks += labels(backward.site, "2. stops at that cut", calls=BACKWARD)
+    marks += labels(account.last_step.site, "3. has no gradient for them", calls=STEP)
+    message = (
+        f"{name} never trains {phrases.networks(cut.leaves)}, because {phrases.code(blame.span)} cuts off the gradient"
+    )
+    return _finding(account, "error", message, blame, backward.site, cut.leaves, marks, _cuts.advice(cut))
+
+
+def _finding(
+    account: Account,
+    severity: Severity,
+    message: str,
+    blame: Site,
+    use: Site | None,
+    leaves: Leaves,
+    marks: list[Label],
+    fix: Fix,
+) -> Finding:
+    return Finding(
+        rule=RULE.name,
+        severity=severity,
+        message=message,
+        blame=blame.span,
+        use=use and use.span,
+        count=account.steps,
+        optimizer=account.optimizer.name,
+        tensors=tensors(leaves),
+        fixes=(fix,),
+        labels=tuple(marks),
+        leaves=leaves,
+        sites=(blame, use),
+    )
+
+
+RULE = Rule(
+    name="no-gradient",
+    check=check,
+    summary="An optimizer steps, but its parameters never get a gradient.",
+    severity="error when the cause is known; otherwise note",
+    about_flow=True,
+    outranks=("unoptimized-parameter",),
+    why="""
+        A step skips parameters that have no gradient, without a word. The usual causes are a `detach()` that was meant
+        for another loss, an optimizer that was built before the parameters were replaced, and a reentrant checkpoint
+        none of whose inputs requires grad.
+    """,
+    bad="""
+        encoder, head = nn.Linear(4, 4), nn.Linear(4, 1)
+        optimizers = [torch.optim.SGD(net.parameters(), lr=0.1) for net in (encoder, head)]
+        for x in torch.randn(3, 8, 4):
+            head(encoder(x).detach()).square().mean().backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+    """,
+    good="""
+        encoder, head = nn.Linear(4, 4), nn.Linear(4, 1)
+        optimizers = [torch.optim.SGD(net.parameters(), lr=0.1) for net in (encoder, head)]
+        for x in torch.randn(3, 8, 4):
+            head(encoder(x)).square().mean().backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+    """,
+    limits="""
+        It needs two steps. Unused parameters beside trained ones in one optimizer are not reported, except behind a
+        checkpoint. A warm-up behind a `detach()` that outlasts the dry run is reported.
+    """,
+)

@@ -1,0 +1,78 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from graphcheck import phrases
+from graphcheck.analysis import Analysis
+from graphcheck.findings import Finding, Fix, Label
+from graphcheck.rules._rule import Rule, tensors
+from graphcheck.trace import Leaf, Optimizer
+
+
+def check(analysis: Analysis) -> Iterator[Finding]:
+    ledger = analysis.ledger
+    if not ledger.strays or any(optimizer.sharded for optimizer in ledger.accounts):
+        return
+    owned = frozenset().union(*(optimizer.parameters for optimizer in ledger.accounts))
+    groups: dict[tuple[Optimizer, bool], set[Leaf]] = {}
+    for leaf, site in ledger.strays.items():
+        if leaf not in owned and (appliers := ledger.appliers(site)):
+            groups.setdefault((appliers[0], leaf.training), set()).add(leaf)
+
+    for (optimizer, training), leaves in groups.items():
+        step, networks = ledger.accounts[optimizer].last_step, phrases.networks(leaves)
+        assert step is not None
+        blame = optimizer.created or step.site
+        add = Fix(
+            "add-parameters",
+            f"if they should learn, give them to {optimizer.name}; layers in a plain list need an nn.ModuleList",
+        )
+        freeze = Fix(
+            "freeze",
+            "if they are meant to stay fixed, call requires_grad_(False) on them, which saves their gradient too",
+        )
+        yield Finding(
+            rule=RULE.name,
+            severity="warning" if training else "note",
+            message=f"no optimizer updates {networks}, though {'it gets' if len(phrases.groups(leaves)) == 1 else 'they get'} gradient",
+            blame=blame.span,
+            optimizer=optimizer.name,
+            tensors=tensors(leaves),
+            fixes=(add, freeze) if training else (freeze,),
+            labels=(Label(blame.span, f"leaves out {phrases.plural(len(leaves), 'parameter')}", primary=True),),
+            leaves=frozenset(leaves),
+            sites=(blame, None),
+        )
+
+
+RULE = Rule(
+    name="unoptimized-parameter",
+    check=check,
+    summary="A parameter gets gradient, but is in no optimizer and never changes.",
+    severity="warning; note when its module is in eval mode",
+    about_flow=True,
+    why="""
+        Layers in a plain Python list, the parameters of a loss, and layers that are unfrozen after the optimizer was
+        built keep their initial values for ever. The rest of the model learns around them, so the loss still falls.
+    """,
+    bad="""
+        body, head = nn.Linear(4, 4), nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(body.parameters(), lr=0.1)
+        for x in torch.randn(3, 8, 4):
+            optimizer.zero_grad()
+            head(body(x)).square().mean().backward()
+            optimizer.step()
+    """,
+    good="""
+        body, head = nn.Linear(4, 4), nn.Linear(4, 1)
+        optimizer = torch.optim.SGD([*body.parameters(), *head.parameters()], lr=0.1)
+        for x in torch.randn(3, 8, 4):
+            optimizer.zero_grad()
+            head(body(x)).square().mean().backward()
+            optimizer.step()
+    """,
+    limits="""
+        It needs two steps. A network that is fixed on purpose, but left in training mode with `requires_grad` on,
+        gives the same events as a forgotten one.
+    """,
+)

@@ -1,0 +1,72 @@
+"""Sets up each Python process of a dry run, before the script's first line."""
+
+from __future__ import annotations
+
+import _thread
+import fcntl
+import importlib
+import io
+import os
+import shutil
+import signal
+import sys
+import time
+from contextlib import suppress
+from types import ModuleType
+from typing import NoReturn
+
+from graphcheck.runner import compilation, protection, tracebacks
+from graphcheck.runner.imports import when_imported
+from graphcheck.runner.settings import Channel
+
+
+def start() -> None:
+    channel = Channel.inherited()
+    if channel is None or "resource_tracker import main" in " ".join(sys.orig_argv):
+        return
+    settings = channel.read_settings()
+    protection.install()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)  # the process will be killed, with no chance to flush
+    tracebacks.install(channel)
+    _thread.start_new_thread(_die_with_parent, (channel,))
+
+    def adapt(torch: ModuleType) -> None:
+        from graphcheck.runner import cpu_fallback
+
+        cpu_fallback.install(Once(channel, "remapped"))
+        if not settings.compile:
+            compilation.switch_off(torch, Once(channel, "uncompiled"))
+
+    when_imported("torch", adapt)
+    importlib.import_module(settings.probe).start(channel, settings)
+
+
+class Once:
+    """Tells the parent of something, the first time it happens."""
+
+    def __init__(self, channel: Channel, kind: str) -> None:
+        self._channel, self._kind, self._sent = channel, kind, False
+
+    def __call__(self) -> None:
+        if not self._sent:
+            self._sent = True
+            self._channel.send(self._kind)
+
+
+def park(channel: Channel) -> NoReturn:
+    """Wait to be killed. Raising would run the script's handlers, and those save checkpoints."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+    channel.send("parked")
+    while True:
+        with suppress(BaseException):
+            time.sleep(60)
+
+
+def _die_with_parent(channel: Channel) -> None:
+    with suppress(OSError), channel.parent_lock.open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_SH)
+    shutil.rmtree(channel.folder.parent, ignore_errors=True)
+    os.killpg(0, signal.SIGKILL)

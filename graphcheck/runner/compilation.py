@@ -1,0 +1,28 @@
+"""Runs `torch.compile` programs eagerly: Inductor takes minutes, and its one fused node has no lines to blame."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+# These compile in moments. They are also what torch.cond and flex_attention ask for, and cannot do without.
+_CHEAP_BACKENDS = ("eager", "aot_eager")
+
+
+def switch_off(torch: Any, on_use: Callable[[], None]) -> None:
+    original = torch.compile
+
+    @wraps(original)
+    def compile(model: Any = None, **options: Any) -> Any:
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        is_torchs_own = caller.startswith("torch.") and caller != "torch.nn.modules.module"
+        needs_compiler = getattr(model, "__name__", "") == "flex_attention"
+        if is_torchs_own or needs_compiler or options.get("backend") in _CHEAP_BACKENDS or options.get("disable"):
+            return original(model, **options)
+        on_use()
+        # Like compile, it wraps a module in one with `_orig_mod`, so that state dicts keep their keys.
+        return torch.compiler.disable if model is None else torch.compiler.disable(model)
+
+    torch.compile = compile

@@ -1,0 +1,95 @@
+"""A whole dry run, from the parent's side: launch it, and make one result of what its processes saw."""
+
+from __future__ import annotations
+
+import pickle
+import signal
+from dataclasses import replace
+
+from graphcheck import phrases, source
+from graphcheck.errors import GraphcheckError
+from graphcheck.findings import Finding, Outcome, Result
+from graphcheck.runner.process import Ending, Launch, launched
+from graphcheck.runner.protection import Protection
+from graphcheck.session import ended_by
+
+
+def dry_run(launch: Launch) -> Result:
+    """All findings, whether selected or not."""
+    with launched(launch) as ending:
+        channel = ending.channel
+        if unusable := channel.received("unusable"):
+            raise GraphcheckError(unusable[0].decode())
+        result = _merge([pickle.loads(content) for content in channel.received("result")])
+        crash = b"\n".join(channel.received("crash")).decode()
+        remarks = [*result.remarks, *_remarks(ending, crash)]
+    outcome, words = _outcome(ending, launch, result)
+    lagging = result.lagging if outcome == "stopped" and words is None else ()
+    if outcome == "finished":
+        lagging = tuple(row.optimizer.name for row in result.training if not row.steps)
+    result = replace(result, outcome=outcome, ending=words, lagging=lagging, remarks=tuple(remarks))
+    return ended_by(result, crash if outcome == "crashed" else None)
+
+
+def _outcome(ending: Ending, launch: Launch, result: Result) -> tuple[Outcome, str | None]:
+    if ending.how == "timeout":
+        return "timeout", f"the script ran out of time ({launch.timeout:g} s; see --timeout)"
+    if ending.how == "interrupted":
+        return "stopped", "interrupted"
+    if ending.how == "parked":
+        failed = launch.settings.fail_fast and any(finding.fails for finding in result.findings)
+        return "stopped", "stopped by --fail-fast" if failed else None
+    if ending.status and ending.status < 0:
+        return "crashed", f"the script was killed by {signal.Signals(-ending.status).name}"
+    if ending.status and ending.status != 1:
+        return "crashed", f"the script exited with status {ending.status}"
+    return "crashed" if ending.status else "finished", None
+
+
+def _merge(results: list[tuple[int | None, Result]]) -> Result:
+    """Ranks run the same program, so their counts are not added up, and their equal findings become one."""
+    if not results:
+        return Result()
+    results.sort(key=lambda pair: (-pair[1].backwards, pair[0] or 0))
+    findings: dict[object, Finding] = {}
+    steps: dict[str, int] = {}
+    for rank, result in results:
+        for finding in result.findings:
+            key = finding.rule, finding.severity, finding.blame, finding.use, finding.optimizer, finding.sites
+            first = findings.setdefault(key, finding)
+            ranks = tuple(sorted({*first.ranks, *([] if rank is None else [rank])}))
+            findings[key] = replace(first, ranks=ranks, count=max(first.count, finding.count))
+        steps |= {name: max(count, steps.get(name, 0)) for name, count in result.steps.items()}
+    return replace(
+        results[0][1],
+        findings=tuple(findings.values()),
+        steps=steps,
+        remarks=tuple(dict.fromkeys(remark for _, result in results for remark in result.remarks)),
+        fault=next((result.fault for _, result in results if result.fault), None),
+    )
+
+
+def _remarks(ending: Ending, crash: str) -> list[str]:
+    remarks = []
+    if ending.channel.senders("remapped"):
+        remarks.append("there is no CUDA device, so what the script put on one ran on the CPU")
+    if ending.channel.senders("uncompiled"):
+        remarks.append(
+            "torch.compile was switched off, so errors that only compiled code has were not seen (--compile keeps it on)"
+        )
+    if ending.protection:
+        remarks += _protection_remarks(ending.protection, crash)
+    return remarks
+
+
+def _protection_remarks(protection: Protection, crash: str) -> list[str]:
+    level = "Python writes redirected, " + (
+        "all others blocked" if protection.kernel_enforced else "others not covered"
+    )
+    paths = phrases.listed(map(source.shown_path, protection.held_back))
+    remarks = [f"held back writes to {paths} ({level})" if paths else f"no writes to hold back ({level})"]
+    if protection.commands and not protection.kernel_enforced:
+        remarks.append(f"the script ran {phrases.listed(protection.commands)}, which may have changed real files")
+    if "Permission denied" in crash or "PermissionError" in crash:
+        remarks.append("if a blocked write caused the crash, allow it with --writable DIR or --allow-writes")
+    return remarks

@@ -1,0 +1,108 @@
+"""Watches one process of a dry run, keeps its latest result where the parent can read it, and parks when done."""
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import os
+import pickle
+import sys
+import threading
+import time
+from types import ModuleType
+
+from graphcheck.analysis.budget import Budget
+from graphcheck.errors import GraphcheckError
+from graphcheck.runner.child import park
+from graphcheck.runner.imports import when_imported
+from graphcheck.runner.settings import Channel, Settings
+from graphcheck.selection import Selection
+from graphcheck.session import LOCATING_RULE, Session
+from graphcheck.trace import Backward, Census, Deposit, Event, GradientAccess, NewOptimizer, Strays
+
+# A process can be killed at any moment. The first events are each published at once, and later ones in batches.
+_PUBLISHED_AT_ONCE = 300
+_SECONDS_BETWEEN_BATCHES = 0.5
+
+
+def start(channel: Channel, settings: Settings) -> None:
+    def arm(_: ModuleType) -> None:
+        try:
+            Observer(channel, settings).begin()
+        except GraphcheckError as error:
+            channel.send("unusable", str(error).encode())
+            park(channel)
+
+    when_imported("torch", arm)
+
+
+class Observer:
+    def __init__(self, channel: Channel, settings: Settings) -> None:
+        self._channel, self._settings = channel, settings
+        self._selection = Selection(frozenset(settings.select) if settings.select else None, frozenset(settings.ignore))
+        self._session = Session()
+        self._reset()
+
+    def _reset(self) -> None:
+        self._session.restart()
+        self._budget = Budget(self._session.analysis.history, self._settings.steps)
+        self._publishing = threading.Lock()
+        self._events = self._published = self._conflicts = 0
+        self._rank: int | None = None
+        self._batching = self._is_training = False
+
+    def begin(self) -> None:
+        settings, selection = self._settings, self._selection
+        self._recording = self._session.recording(
+            strict=settings.strict,
+            locates_non_finite=selection.allows(LOCATING_RULE) if settings.steps else selection.names(LOCATING_RULE),
+            draws_graphs=settings.draws_graphs,
+            after_event=self._after_event,
+        )
+        self._recording.__enter__()
+        atexit.register(self._end)
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _end(self) -> None:
+        self._recording.__exit__(None, None, None)
+        if self._events:
+            self._publish()
+
+    def _after_event(self, event: Event) -> None:
+        can_stop = self._budget.can_stop(event)
+        if isinstance(event, Backward) and not self._is_training:
+            self._is_training = True
+            self._channel.send("training")
+        if isinstance(event, (Backward, Deposit, GradientAccess, Census, Strays, NewOptimizer)):
+            return  # the end of its backward or step follows
+        self._events += 1
+        conflicts = len(self._session.analysis.overwrites.conflicts)
+        is_spent = can_stop and self._budget.is_spent()
+        routine = can_stop and conflicts == self._conflicts and self._events > _PUBLISHED_AT_ONCE
+        if is_spent or not routine:
+            self._conflicts = conflicts
+            self._publish()
+        elif not self._batching:
+            self._batching = True
+            _thread.start_new_thread(self._publish_batches, ())
+        if is_spent or (can_stop and self._settings.fail_fast and self._has_failed()):
+            self._publish()
+            park(self._channel)
+
+    def _has_failed(self) -> bool:
+        findings = self._selection.apply(self._session.result()).findings
+        return any(finding.fails and not finding.only_if_fatal for finding in findings)
+
+    def _publish_batches(self) -> None:
+        while True:
+            time.sleep(_SECONDS_BETWEEN_BATCHES)
+            if self._published != self._events:
+                self._publish()
+
+    def _publish(self) -> None:
+        distributed = sys.modules["torch"].distributed
+        if distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1:
+            self._rank = distributed.get_rank()
+        with self._publishing, self._session.lock:
+            self._published = self._events
+            self._channel.send("result", pickle.dumps((self._rank, self._session.result(self._settings.steps or 1))))

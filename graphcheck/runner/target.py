@@ -1,0 +1,55 @@
+"""What to run, from the words on the command line."""
+
+from __future__ import annotations
+
+import shutil
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from graphcheck.errors import GraphcheckError
+
+
+@dataclass(frozen=True)
+class Target:
+    command: tuple[str, ...]
+    script: Path | None = None
+    function: str | None = None
+
+    @property
+    def folder(self) -> Path:
+        """Where the search for a pyproject.toml begins."""
+        return self.script.parent if self.script else Path()
+
+    @classmethod
+    def of_module(cls, words: Sequence[str]) -> Target:
+        return cls((sys.executable, "-m", *words))
+
+    @classmethod
+    def of_command(cls, words: Sequence[str]) -> Target:
+        """The launchers of this environment are found even if it is not activated."""
+        program = shutil.which(words[0], path=str(Path(sys.executable).parent)) or shutil.which(words[0])
+        if program is None:
+            raise GraphcheckError(f"there is no command named {words[0]!r}, or it is not executable")
+        return cls((program, *words[1:]))
+
+    @classmethod
+    def of_script(cls, words: Sequence[str]) -> Target:
+        name, function = words[0], None
+        if not Path(name).exists() and name.rpartition(":")[2].isidentifier() and ":" in name:
+            name, _, function = name.rpartition(":")
+        script = Path(name)
+        if script.suffix == ".ipynb":
+            raise GraphcheckError(
+                f"{name} is a notebook: run `%load_ext graphcheck` in it, and put `%%graphcheck` at the top of the "
+                "cell that trains (see docs/python.md)"
+            )
+        if not script.exists():
+            raise GraphcheckError(f"there is no file named {name!r}")
+        if script.is_dir() and (function or not (script / "__main__.py").exists()):
+            raise GraphcheckError(f"{name} is a folder; give the script that trains")
+        if function:
+            caller = str(Path(__file__).with_name("call_function.py"))
+            return cls((sys.executable, "-P", caller, function, name, *words[1:]), script, function)
+        return cls((sys.executable, "--", name, *words[1:]), script)

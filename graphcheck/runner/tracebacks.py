@@ -1,0 +1,39 @@
+"""A crash is shown as plain Python would show it, without our frames, and reported to the parent."""
+
+from __future__ import annotations
+
+import os
+import sys
+from types import TracebackType
+
+from graphcheck.runner.settings import Channel
+
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+def install(channel: Channel) -> None:
+    show = sys.excepthook
+
+    def excepthook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        chain = [error.with_traceback(trace)]
+        for link in chain:
+            link.__traceback__ = _without_ours(link.__traceback__)
+            chain += [cause for cause in (link.__cause__, link.__context__) if cause and cause not in chain]
+        text = "\n".join(f"{type(link).__name__}: {link}" for link in chain)
+        channel.send("crash", text.encode(errors="replace"))
+        show(kind, error, error.__traceback__)
+
+    sys.excepthook = excepthook
+
+
+def _without_ours(trace: TracebackType | None) -> TracebackType | None:
+    kept: list[TracebackType] = []
+    while trace:
+        if not trace.tb_frame.f_code.co_filename.startswith(_OURS):
+            kept.append(trace)
+        elif kept and kept[-1].tb_frame.f_code.co_name == "handle_torch_function":
+            del kept[-2:]  # the function that asked for our mode runs again below it
+        trace = trace.tb_next
+    for entry in reversed(kept):
+        trace = TracebackType(trace, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return trace

@@ -1,0 +1,126 @@
+"""Which findings the user wants to hear of: `select`, `ignore`, `[tool.graphcheck]` and suppression comments."""
+
+from __future__ import annotations
+
+import difflib
+import io
+import linecache
+import re
+import tokenize
+import tomllib
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import TypeAlias
+
+from graphcheck import rules, source
+from graphcheck.errors import GraphcheckError
+from graphcheck.findings import Finding, Result
+from graphcheck.trace import Span
+
+Names: TypeAlias = str | Iterable[str] | None
+
+_KEYS = ("select", "ignore")
+_COMMENT = re.compile(r"#\s*graphcheck:\s*ignore\[([^\]]*)\]")
+
+
+@dataclass(frozen=True)
+class Selection:
+    select: frozenset[str] | None = None  # None: every rule
+    ignore: frozenset[str] = frozenset()
+
+    @classmethod
+    def load(cls, start: Path, select: Names = None, ignore: Names = None) -> Selection:
+        """The nearest pyproject.toml at or above `start`, overridden by what is given."""
+        table = _read_table(start)
+        selected, ignored = _names(select), _names(ignore)
+        if ignored is None:  # a rule that is asked for by name is not hidden by the file
+            ignored = table.get("ignore", frozenset()) - (selected or frozenset())
+        chosen = table.get("select") if selected is None else selected
+        if chosen is not None and not chosen - ignored:
+            raise GraphcheckError("no rule is left selected, so there is nothing to check")
+        return cls(chosen, ignored)
+
+    def names(self, rule: str) -> bool:
+        return self.select is not None and rule in self.select and self.allows(rule)
+
+    def allows(self, rule: str) -> bool:
+        return (self.select is None or rule in self.select) and rule not in self.ignore
+
+    def apply(self, result: Result) -> Result:
+        kept, suppressed, remarks = [], [], list(result.remarks)
+        for finding in result.findings:
+            comments = _suppressions(finding)
+            (kept if self.allows(finding.rule) and finding.rule not in comments else suppressed).append(finding)
+            for name in comments:
+                try:
+                    rules.rule_named(name)
+                except GraphcheckError as error:
+                    remarks.append(
+                        f"in the comment on {source.shown_path(finding.blame.file)}:{finding.blame.line}, {error}"
+                    )
+        return replace(result, findings=tuple(kept), suppressed=tuple(suppressed), remarks=(*dict.fromkeys(remarks),))
+
+
+def _names(given: Names) -> frozenset[str] | None:
+    if given is None:
+        return None
+    words = ",".join([given] if isinstance(given, str) else given).split(",")
+    return frozenset(rules.rule_named(word.strip()).name for word in words if word.strip())
+
+
+def _read_table(start: Path) -> dict[str, frozenset[str]]:
+    """As in Ruff, a pyproject.toml without our table is passed over."""
+    start = start.absolute()
+    for path in (folder / "pyproject.toml" for folder in (start, *start.parents)):
+        if not path.is_file():
+            continue
+        try:
+            tools = tomllib.loads(path.read_text(encoding="utf-8-sig")).get("tool")
+            if isinstance(tools, dict) and "graphcheck" in tools:
+                return _validate(tools["graphcheck"])
+        except (OSError, ValueError, GraphcheckError) as error:
+            raise GraphcheckError(f"{source.shown_path(str(path))}: {error}") from None
+    return {}
+
+
+def _validate(table: object) -> dict[str, frozenset[str]]:
+    if not isinstance(table, dict):
+        raise GraphcheckError("tool.graphcheck must be a table")
+    for key, value in table.items():
+        if key not in _KEYS:
+            (nearest,) = difflib.get_close_matches(key, _KEYS, n=1, cutoff=0)
+            raise GraphcheckError(f"[tool.graphcheck] has no key {key!r}; did you mean {nearest!r}?")
+        if not isinstance(value, list) or not all(isinstance(name, str) for name in value):
+            raise GraphcheckError(f"{key} in [tool.graphcheck] must be a list of rule names")
+    return {key: _names(value) or frozenset() for key, value in table.items()}
+
+
+def _suppressions(finding: Finding) -> list[str]:
+    comments = _comments("".join(linecache.getlines(finding.blame.file)))
+    return [name for line in _statement_lines(finding.blame) for name in comments.get(line, ())]
+
+
+def _statement_lines(span: Span) -> range:
+    statement = source.statement_at(span)
+    if statement is None:
+        return range(span.line, span.end_line + 1)
+    body = getattr(statement, "body", None)  # of a loop or an `if`, only the head is this statement
+    end = max(statement.lineno, body[0].lineno - 1) if body else statement.end_lineno or statement.lineno
+    return range(statement.lineno, end + 1)
+
+
+@lru_cache(maxsize=64)
+def _comments(text: str) -> dict[int, list[str]]:
+    if "graphcheck:" not in text:
+        return {}
+    try:
+        tokens = list(tokenize.generate_tokens(io.StringIO(text).readline))
+    except (SyntaxError, tokenize.TokenError):  # the file was edited after it ran
+        return {}
+    return {
+        token.start[0]: [name.strip() for names in _COMMENT.findall(token.string) for name in names.split(",")]
+        for token in tokens
+        if token.type == tokenize.COMMENT
+    }

@@ -1,0 +1,295 @@
+"""What the recorder saw, as plain data. Nothing here holds a tensor, so all of it can outlive the script."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, TypeAlias
+
+# Places
+
+
+class Span(NamedTuple):
+    """A stretch of source. Columns are UTF-8 byte offsets, as in `ast`, and None where Python kept none."""
+
+    file: str
+    line: int
+    end_line: int
+    column: int | None = None
+    end_column: int | None = None
+
+
+class Site(NamedTuple):
+    """Where a call came from."""
+
+    frames: tuple[Span, ...]  # the user's own frames, innermost first; never empty
+    library: Span | None = None  # the line of an installed package (not torch) that made the call for them
+
+    @property
+    def span(self) -> Span:
+        return self.frames[0]
+
+    def parting_from(self, other: Site) -> Span:
+        """The frame in which this call and the other part ways."""
+        for mine, theirs in zip(reversed(self.frames), reversed(other.frames), strict=False):
+            if mine != theirs:
+                return mine
+        return self.span
+
+
+# Things. Each stands for one live object, and gets its name once a variable holds that object.
+
+
+class Module(NamedTuple):
+    name: str
+    trainable: int  # how many trainable parameters it has, those of its children included
+
+
+@dataclass(eq=False)
+class Leaf:
+    """A parameter, or another tensor that autograd gives a `.grad`."""
+
+    shape: tuple[int, ...]
+    is_parameter: bool  # an nn.Parameter, or a tensor in an optimizer
+    name: str | None = None
+    modules: tuple[Module, ...] = ()  # those it lies in, outermost first
+    training: bool = True
+
+
+Leaves: TypeAlias = frozenset[Leaf]
+
+
+@dataclass(eq=False)
+class Optimizer:
+    name: str
+    created: Site | None
+    parameters: Leaves = frozenset()
+    alive: bool = True
+    auxiliary: bool = False  # another optimizer steps it, or steps for it
+    sharded: bool = False
+
+
+class Layer(NamedTuple):
+    """A forward op that used parameters."""
+
+    site: Site | None
+    clock: int
+    uses: Leaves
+    behind: Leaves  # every leaf that its other inputs depend on
+    nearest: Leaves  # of those, the parameters with no other parameter in between
+
+
+class Cut(NamedTuple):
+    """An op whose result lost its link to `leaves`."""
+
+    kind: str  # the op's name, or: no_grad, checkpoint, frozen, rebuilt
+    site: Site | None
+    leaves: Leaves
+
+
+class Scope(NamedTuple):
+    """The expressions that are valid in one frame."""
+
+    modules: dict[str, Leaves]
+    lists: dict[str, Leaves]
+    optimizers: dict[str, Optimizer]
+
+
+class GraphNode(NamedTuple):
+    label: str  # the node's name, or the leaf's
+    children: tuple[int, ...]  # indices of the nodes that it hands gradient to
+    site: Site | None
+    leaf: Leaf | None
+
+
+class Graph(NamedTuple):
+    """A copy of one autograd graph."""
+
+    nodes: tuple[GraphNode, ...]
+    roots: tuple[int, ...]
+    stale: dict[int, tuple[StaleRead, ...]]
+
+
+# Events. `clock` counts the backward calls and steps begun so far.
+
+
+@dataclass(frozen=True, eq=False)
+class Backward:
+    """`backward()` or `autograd.grad()` begins. Those that it makes itself, as checkpoints do, are part of it."""
+
+    clock: int
+    site: Site
+    accumulates: bool  # False for autograd.grad
+    retains: bool
+    creates_graph: bool
+    inputs: Leaves | None  # None where the call has no `inputs`
+    loss_is_finite: bool
+    built: int  # the clock when the loss was computed
+    reaches: Leaves
+    nearest: Leaves
+    layers: tuple[Layer, ...]  # in forward order, as first seen at this site
+    cuts: tuple[Cut, ...]
+    switched: dict[Leaf, Site | None]  # requires_grad differs from the forward's; with the line that last set it
+    forwarded: Leaves  # parameters that ran forward since the last backward or step
+    scopes: tuple[Scope, ...]  # one for each of site.frames; empty past a limit of sites
+
+
+@dataclass(frozen=True)
+class Deposit:
+    backward: Backward
+    leaves: Leaves
+
+
+@dataclass(frozen=True)
+class BackwardEnd:
+    backward: Backward
+    completed: bool
+    reused: frozenset[Site]  # earlier backward calls that had read the same saved tensors
+    stale_reads: tuple[StaleRead, ...]
+    non_finite: dict[Leaf, tuple[str, Site | None]]  # the node that first made each gradient NaN or infinite
+    graph: Graph | None  # only when asked for
+
+
+@dataclass(frozen=True)
+class GradientAccess:
+    """The program, not autograd, did something to `.grad`."""
+
+    action: Literal["clear", "assign", "edit", "read"]
+    site: Site | None  # None where only the result was seen
+    leaves: Leaves
+    in_step: bool = False
+    non_finite: bool = False  # what was cleared held NaN or inf
+
+
+@dataclass(frozen=True)
+class NewOptimizer:
+    optimizer: Optimizer
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    clock: int
+    site: Site
+    optimizer: Optimizer
+    trainable: Leaves
+    with_gradient: Leaves  # `.grad` is set and not all zero
+    spoiled: Leaves  # a non-finite gradient made the parameter non-finite
+    forwarded: Leaves
+    skipped: bool = False  # a fused optimizer was told by GradScaler to do nothing
+
+
+@dataclass(frozen=True)
+class Strays:
+    """After a step: parameters in no optimizer that have received gradient."""
+
+    unchanged: Leaves  # since an earlier step
+    changed: Leaves
+
+
+@dataclass(frozen=True)
+class Census:
+    """Taken whenever every optimizer has stepped once more."""
+
+    old_ops: int  # live ops from two or more rounds ago
+    holder: Holder | None = None  # looked up only while that number rises
+
+
+class Holder(NamedTuple):
+    """The oldest live tensor that leads to old ops."""
+
+    name: str | None
+    site: Site
+    saved_bytes: int
+
+
+class Write(NamedTuple):
+    site: Site
+    clock: int
+    op: str
+    optimizer: Optimizer | None = None
+    seen: bool = True  # False: `site` is where the memory was shared, or failing that where it was saved
+    bumps_version: bool = True
+
+
+Holding = Literal["saved", "hooks", "attribute", "recompute", "autocast"]
+
+
+@dataclass(frozen=True)
+class StaleRead:
+    """A backward used something that differs from what its forward used."""
+
+    holding: Holding  # how the forward's tensor got to the backward
+    raises: bool  # PyTorch's own version check fails here
+    write: Write
+    saved_at: Site
+    saved_clock: int
+    saved_version: int
+    version: int
+    node: str
+    name: str | None
+    shape: tuple[int, ...]
+    leaf: Leaf | None
+    made_at: Site | None  # of an activation
+    leads_to: Leaves  # the leaves that the stale op hands gradient to
+    retained_by: Backward | None
+    difference: str | None = None  # for a recomputation that differs in other than a tensor's values
+
+
+# PyTorch raised. `message` is the first line of its error.
+
+
+@dataclass(frozen=True)
+class FreedGraph:
+    message: str
+    backward: Backward
+    freed_by: Backward | None
+    entered_at: Site | None  # the forward line of the first freed op that this backward met
+    made: int
+    leads_to: Leaves
+
+
+@dataclass(frozen=True)
+class NoGraph:
+    message: str
+    backward: Backward
+    unused: Leaves | None  # for autograd.grad: the inputs that the output does not depend on
+    escapes: tuple[Cut, ...]  # values that left torch since the last backward
+    grad_enabled: bool
+
+
+@dataclass(frozen=True)
+class RefusedWrite:
+    message: str
+    site: Site
+    op: str
+    name: str | None
+    shape: tuple[int, ...]
+    leaf: Leaf | None  # the target, or the leaf that it is a view of
+    made_at: Site | None
+    made_by: str | None
+
+
+@dataclass(frozen=True)
+class FailedReduction:
+    message: str
+    site: Site  # of the DDP constructor, if it was seen
+    idle: Leaves
+    twice: Leaves
+    finds_unused: bool
+    reentrant: bool
+    varies: bool  # an idle parameter did get gradient in an earlier iteration
+
+
+Refusal: TypeAlias = FreedGraph | NoGraph | RefusedWrite | FailedReduction
+
+
+@dataclass(frozen=True)
+class Remark:
+    """Something that limits what the run can claim."""
+
+    text: str
+    fault: bool = field(default=False)  # a failure of graphcheck's own
+
+
+Event: TypeAlias = (
+    Backward | Deposit | BackwardEnd | GradientAccess | NewOptimizer | Step | Strays | Census | Refusal | Remark
+)
