@@ -49,7 +49,9 @@ class Selection:
         return (self.select is None or rule in self.select) and rule not in self.ignore
 
     def apply(self, result: Result) -> Result:
-        kept, suppressed, remarks = [], [], list(result.remarks)
+        kept: list[Finding] = []
+        suppressed: list[Finding] = []
+        remarks = list(result.remarks)
         for finding in result.findings:
             comments = _suppressions(finding)
             (kept if self.allows(finding.rule) and finding.rule not in comments else suppressed).append(finding)

@@ -6,11 +6,15 @@ import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from graphcheck import rules
 from graphcheck.analysis import Analysis
 from graphcheck.findings import Result
 from graphcheck.trace import Event
+
+if TYPE_CHECKING:
+    from graphcheck.record import Rewrite
 
 LOCATING_RULE = "non-finite-gradient"
 
@@ -35,6 +39,7 @@ class Session:
         draws_graphs: bool = False,
         after_event: Callable[[Event], None] = lambda event: None,
         on_error: Callable[[BaseException], None] = lambda error: None,
+        rewrite: Rewrite | None = None,
     ) -> AbstractContextManager[None]:
         from graphcheck import record  # it imports torch, which takes seconds
 
@@ -42,7 +47,7 @@ class Session:
             self.observe(event)
             after_event(event)
 
-        return record.recording(record.Listener(on_event, on_error, strict, locates_non_finite, draws_graphs))
+        return record.recording(record.Listener(on_event, on_error, strict, locates_non_finite, draws_graphs, rewrite))
 
     def result(self, steps: int = 1) -> Result:
         """What is known so far. `steps` is how many each optimizer was meant to take."""

@@ -27,7 +27,7 @@ class Lifetimes:
             case Step():
                 self._steps[event.optimizer.name] = event
             case FreedGraph(_, backward, freed_by):
-                if self.freed.setdefault((freed_by and freed_by.site, backward.site), event) is event:
+                if self.freed.setdefault((freed_by.site if freed_by else None, backward.site), event) is event:
                     later = (step for step in self._steps.values() if step.clock > event.made)
                     if step := next((step for step in later if step.with_gradient & event.leads_to), None):
                         self.stepped_between[event] = step

@@ -125,7 +125,7 @@ class Backwards:
         accumulates = options.get("accumulate_grad", False)
         run = self.current() if torch_api.current_node() is not None else None
         if run is None:
-            recorder.gradients.sweep(recorder.gradients.holding)
+            recorder.gradients.sweep(recorder.gradients.holding, measure=~recorder.gradients.unstepped)
             backward = self._describe(outputs, loss, wanted if inputs else None, accumulates, retains, creates_graph)
             recorder.emit(backward)
             self.running.append(run := Run(recorder, backward))
@@ -171,7 +171,7 @@ class Backwards:
             accumulates=accumulates,
             retains=retains,
             creates_graph=creates_graph,
-            inputs=wanted and notes.leaves(wanted.upstream),
+            inputs=notes.leaves(wanted.upstream) if wanted else None,
             loss_is_finite=_is_finite(outputs),
             built=max((op.clock for root in roots if (op := root.metadata.get(KEY))), default=recorder.clock - 1),
             reaches=notes.leaves(loss.upstream),

@@ -147,7 +147,7 @@ class Flow:
     def escape(self, op: Op, value: object) -> None:
         """A value leaves torch. A Python float can be recognised when it comes back."""
         if cuts := self._cut(op):
-            here = {(op.name, stacks.capture()): union(cuts.values())}
+            here: Cuts = {(op.name, stacks.capture()): union(cuts.values())}
             self.escapes = merge(self.escapes, here)
             if isinstance(value, float):
                 self._floats.append((value, cuts))

@@ -86,7 +86,7 @@ def describe(func: Any) -> Function:
     name = getattr(func, "__name__", "").removesuffix(".default")
     if name in ("__get__", "__set__", "__delete__"):
         descriptor = func.__self__
-        attribute = descriptor.fget.__name__ if isinstance(descriptor, property) else descriptor.__name__
+        attribute = getattr(descriptor, "fget", descriptor).__name__
         name = attribute if attribute in _TENSOR_PROPERTIES and name == "__get__" else f"{attribute}.{name}"
     inert = name in _INERT or name.startswith("is_") or (name.endswith("__") and "." in name and name != "data.__set__")
     role = _ROLES.get(name, Role.INERT if inert else Role.OP)

@@ -12,6 +12,7 @@ from graphcheck.record import stacks, values
 from graphcheck.record.functions import Args
 from graphcheck.record.notes import Mask, Note
 from graphcheck.record.stacks import Owner, Stack
+from graphcheck.record.values import Region
 from graphcheck.trace import Backward, Deposit, GradientAccess, Strays
 
 if TYPE_CHECKING:
@@ -50,28 +51,37 @@ class Gradients:
         note = self.notes.by_id.get(id(tensor))
         if note is not None and note.bit & self.unstepped and stacks.owner(stacks.caller()) is not Owner.PLATFORM:
             self._note("read", None, note.bit)
+            if not note.leaf.is_parameter:  # an input may be gone by the next event
+                self.recorder.flush()
 
     def writing(self, name: str, targets: list[torch.Tensor], args: Args) -> None:
         if not self._deposited:
             return
+        by_zero = bool(args) and type(args[-1]) in (int, float) and args[-1] == 0
+        zeroes = "zero_" in name or (by_zero and name in ("fill_", "mul_", "__imul__"))
         for target in targets:
-            if target.grad_fn is not None or not (bit := self._owner_of(target)):
+            if target.requires_grad and not zeroes:
                 continue
-            number = args[-1] if type(args[-1]) in (int, float) else None
-            if "zero_" in name or (number == 0 and name in ("fill_", "mul_", "__imul__")):
-                for note in self.notes.each(bit & self.holding):
+            bit = self._owner_of(target)
+            if zeroes or (by_zero and name == "__setitem__" and _is_everything(args[1])):
+                for note in self.notes.each((bit or self._owners_within(target)) & self.holding):
                     self._clear(note, stacks.capture())
+            elif not bit:
+                continue
             elif name in _ASSIGNING:
                 self._note("assign", stacks.capture(), bit)
             elif any(word in name for word in _EDITING):
                 self._note("edit", stacks.capture(), bit)
 
-    def sweep(self, mask: Mask) -> dict[Mask, float]:
-        """Look at these gradients, and report those that were cleared unseen. Gives the magnitude of the rest."""
+    def sweep(self, mask: Mask, *, measure: Mask) -> dict[Mask, float]:
+        """Report the gradients in `mask` that were cleared unseen, and give the magnitudes of those in `measure`."""
         found = {note.bit: tensor.grad for note, tensor in self._alive(mask)}
         filled = {bit: gradient for bit, gradient in found.items() if gradient is not None}
-        magnitudes = dict(zip(filled, values.magnitudes(list(filled.values())), strict=True))
-        if empty := self.holding & mask & ~sum(bit for bit, size in magnitudes.items() if size != 0):
+        measured = {bit: gradient for bit, gradient in filled.items() if bit & measure}
+        magnitudes = dict(zip(measured, values.magnitudes(list(measured.values())), strict=True))
+        # A fresh gradient of zeros is still there: a loss with a weight of zero has left it, and will leave more.
+        zeroed = sum(bit for bit, size in magnitudes.items() if size == 0) & ~self.unstepped
+        if empty := self.holding & mask & (~sum(filled) | zeroed):
             self._note("clear", None, empty)
         return magnitudes
 
@@ -168,10 +178,22 @@ class Gradients:
                 return note.bit
         return 0
 
+    def _owners_within(self, buffer: torch.Tensor) -> Mask:
+        """The leaves whose `.grad` is a part of one flat buffer."""
+        if (storage := values.storage_of(buffer)) is None:
+            return 0
+        gradients = ((note.bit, leaf.grad) for note, leaf in self._alive(self.holding) if leaf.grad is not None)
+        inside = ((bit, gradient) for bit, gradient in gradients if values.storage_of(gradient) is storage)
+        return sum(bit for bit, gradient in inside if Region.of(buffer).contains(Region.of(gradient)))
+
     def _alive(self, mask: Mask) -> Iterator[tuple[Note, torch.Tensor]]:
         for note in self.notes.each(mask):
             if (tensor := note()) is not None and tensor.is_leaf:
                 yield note, tensor
+
+
+def _is_everything(index: object) -> bool:
+    return index is ... or (type(index) is slice and index == slice(None))
 
 
 def _stamp(gradient: torch.Tensor | None) -> tuple[int, int] | None:

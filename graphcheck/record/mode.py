@@ -16,7 +16,7 @@ from graphcheck.record.functions import Args, Function, Kwargs, Role, tensors_in
 from graphcheck.record.torch_api import transforms_active, without_torch_function
 
 if TYPE_CHECKING:
-    from graphcheck.record.recorder import Recorder
+    from graphcheck.record.recorder import Recorder, Rewrite
 
 _INERT, _OP = Role.INERT, Role.OP
 
@@ -24,6 +24,7 @@ _INERT, _OP = Role.INERT, Role.OP
 class Mode(TorchFunctionMode):
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
+        self.rewrite: Rewrite | None = None
 
     def install(self, undo: ExitStack) -> None:
         torch_api.patch(undo, "has_torch_function", self._hide)
@@ -42,6 +43,8 @@ class Mode(TorchFunctionMode):
         return has_torch_function
 
     def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+        if self.rewrite and (kwargs or func in self.rewrite[0]):
+            func, args, kwargs = self.rewrite[1](func, args, kwargs)
         kwargs = kwargs or {}
         if is_compiling():  # dynamo traces into this method, and must find nothing else in it
             return func(*args, **kwargs)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator
 from itertools import count
 from typing import TYPE_CHECKING, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -30,7 +31,8 @@ class Names:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder, self.notes = recorder, recorder.notes
         self._searched: Mask = 0
-        self._memory: dict[Hashable, Named | None] = {}
+        self._members: WeakKeyDictionary[torch.UntypedStorage, dict[Region, Named]] = WeakKeyDictionary()
+        self._passing: dict[Hashable, Named | None] = {}
         self._fruitless = 0
 
     def forget(self, bit: Mask) -> None:
@@ -68,17 +70,19 @@ class Names:
         mine.name, mine.modules = theirs.name, theirs.modules
 
     def of_memory(self, storage: torch.UntypedStorage, region: Region, key: Hashable) -> Named | None:
-        """The tensor that this region is, or is part of. What it finds for one `key` holds for all."""
+        """The tensor that this region is, or is part of. Activations with one `key` have one name."""
         for note in self.notes.each(self.notes.parameters):
             if note.leaf.name and (tensor := note()) is not None and _contains(tensor, storage, region):
                 return Named(note.leaf.name, shape_of(tensor), note.leaf, is_member=True)
-        if key not in self._memory:
+        if found := self._members.get(storage, {}).get(region):
+            return found
+        if key not in self._passing:
             tensors = _tensors(_search_stack())
-            matches = (
-                Named(name, shape_of(t), None, bool(m)) for t, name, m in tensors if _contains(t, storage, region)
-            )
-            self._memory[key] = next(matches, None)
-        return self._memory[key]
+            matches = (Named(name, shape_of(t), None, bool(m)) for t, name, m in tensors if _contains(t, storage, region))
+            if (found := next(matches, None)) and found.is_member:
+                return self._members.setdefault(storage, {}).setdefault(region, found)
+            self._passing[key] = found
+        return self._passing[key]
 
     def of_tensors(self, tensors: list[torch.Tensor]) -> dict[int, str]:
         wanted = {id(tensor) for tensor in tensors}
@@ -147,7 +151,4 @@ def _count_trainable(module: torch.nn.Module, cache: dict[int, int]) -> int:
 
 
 def _contains(tensor: torch.Tensor, storage: torch.UntypedStorage, region: Region) -> bool:
-    if storage_of(tensor) is not storage:
-        return False
-    own = Region.of(tensor).bytes
-    return own.start <= region.bytes.start and region.bytes.stop <= own.stop
+    return storage_of(tensor) is storage and Region.of(tensor).contains(region)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import gc
-import os
+import inspect
+import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache, wraps
 from types import FunctionType, TracebackType
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -34,6 +34,10 @@ from graphcheck.record.writes import Writes
 from graphcheck.trace import Event, NewOptimizer, Remark
 
 
+# Functions whose calls are always shown, and what may replace those calls and any other that has keywords.
+Rewrite: TypeAlias = tuple[tuple[Any, ...], Callable[..., tuple[Any, tuple[Any, ...], Any]]]
+
+
 @dataclass(frozen=True, eq=False)
 class Listener:
     on_event: Callable[[Event], None]
@@ -41,6 +45,7 @@ class Listener:
     strict: bool = True  # raise where PyTorch's version check would
     locates_non_finite: bool = False
     draws_graphs: bool = False
+    rewrite: Rewrite | None = None  # it shares our function mode, as a second one would double the cost per op
 
 
 class ThreadState(threading.local):
@@ -119,6 +124,7 @@ class Recorder:
         self.strict = not listeners or any(listener.strict for listener in listeners)
         self.locates_non_finite = any(listener.locates_non_finite for listener in listeners)
         self.draws_graphs = any(listener.draws_graphs for listener in listeners)
+        self.mode.rewrite = next((listener.rewrite for listener in listeners if listener.rewrite), self.mode.rewrite)
         self._remarks.clear()
 
     def emit(self, *events: Event) -> None:
@@ -185,10 +191,11 @@ class Looking:
 
 @cache
 def _hide_from_dynamo() -> None:
-    folder = os.path.dirname(__file__)
-    codes = [
-        f.__code__ for f in gc.get_objects() if type(f) is FunctionType and f.__code__.co_filename.startswith(folder)
-    ]
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith(f"{__package__}.")]
+    members = [member for module in modules for member in vars(module).values()]
+    members += [member for owner in members if isinstance(owner, type) for member in vars(owner).values()]
+    functions = [inspect.unwrap(member) for member in members if isinstance(member, FunctionType)]
+    codes = [function.__code__ for function in functions if function.__module__.startswith(f"{__package__}.")]
     for code in codes:
         torch_api.never_compile(code)
         codes += [inner for inner in code.co_consts if type(inner) is type(code)]

@@ -15,6 +15,7 @@ from graphcheck.record.flow import KEY, Op
 from graphcheck.record.stacks import Stack
 from graphcheck.record.torch_api import without_torch_function
 from graphcheck.record.values import Fingerprint, Region, storage_of
+from graphcheck.record.version_error import version_error
 from graphcheck.trace import Backward, Holding, Write
 
 if TYPE_CHECKING:
@@ -184,12 +185,12 @@ class Saves:
             if not self.recorder.strict:
                 return
         if tensor.grad_fn is not None:
-            raise torch_api.version_error(tensor, tensor.grad_fn.name(), tensor.output_nr, save.version)
+            raise version_error(tensor, tensor.grad_fn.name(), tensor.output_nr, save.version)
         maker = None
         if node and (save.was_view or save.made_at or _slot_of(node, save).startswith(("result", "output"))):
             is_input = save.was_view and not _slot_of(node, save).startswith("result")
             maker = "AsStridedBackward0" if is_input else node.name()
-        raise torch_api.version_error(tensor, maker, 0, save.version)
+        raise version_error(tensor, maker, 0, save.version)
 
     def _check_values(self, save: Save, tensor: torch.Tensor) -> None:
         run, node = self.recorder.backwards.current(), torch_api.current_node()

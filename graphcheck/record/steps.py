@@ -141,7 +141,7 @@ class Steps:
     def _take_gradients(self, step: Stepping) -> None:
         if run := self.recorder.backwards.current():
             run.settle(step.tracked.mask)
-        step.magnitudes = self.recorder.gradients.sweep(step.tracked.mask)
+        step.magnitudes = self.recorder.gradients.sweep(step.tracked.mask, measure=step.tracked.mask)
         self.recorder.flush()
         self.recorder.clock += 1
 

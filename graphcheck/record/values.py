@@ -45,6 +45,9 @@ class Region(NamedTuple):
         length = last + 1 if all(self.shape) else 0
         return range(self.offset * self.dtype.itemsize, (self.offset + length) * self.dtype.itemsize)
 
+    def contains(self, other: Region) -> bool:
+        return self.bytes.start <= other.bytes.start and other.bytes.stop <= self.bytes.stop
+
     def overlaps(self, other: Region) -> bool:
         mine, theirs = self.bytes, other.bytes
         return mine.start < theirs.stop and theirs.start < mine.stop

@@ -95,8 +95,8 @@ class Case:
             use=backward.site.span,
             count=max(conflict.count for conflict in self.conflicts),
             silent=not first.raises,
-            optimizer=write.optimizer and write.optimizer.name,
-            retained_at=retained_by and retained_by.site.span,
+            optimizer=write.optimizer.name if write.optimizer else None,
+            retained_at=retained_by.site.span if retained_by else None,
             tensors=tuple(
                 Tensor(name_of(read), read.shape, read.node, read.saved_at.span, read.saved_version, read.version)
                 for read in self.reads

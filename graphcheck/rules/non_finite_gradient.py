@@ -54,7 +54,7 @@ def _finding(
         message=f"{loss} is finite but its gradient is not, and {fate}",
         blame=blame.span,
         use=backward.site.span,
-        optimizer=step and step.optimizer.name,
+        optimizer=step.optimizer.name if step else None,
         tensors=tensors(leaves),
         fixes=(fix,),
         labels=tuple(marks),

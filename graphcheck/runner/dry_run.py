@@ -89,7 +89,7 @@ def _protection_remarks(protection: Protection, crash: str) -> list[str]:
     paths = phrases.listed(map(source.shown_path, protection.held_back))
     remarks = [f"held back writes to {paths} ({level})" if paths else f"no writes to hold back ({level})"]
     if protection.commands and not protection.kernel_enforced:
-        remarks.append(f"the script ran {phrases.listed(protection.commands)}, which may have changed real files")
+        remarks.append(f"the script ran {phrases.listed(command.split()[0] for command in protection.commands)}, which may have changed real files")
     if "Permission denied" in crash or "PermissionError" in crash:
         remarks.append("if a blocked write caused the crash, allow it with --writable DIR or --allow-writes")
     return remarks

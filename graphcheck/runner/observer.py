@@ -52,12 +52,15 @@ class Observer:
         self._batching = self._is_training = False
 
     def begin(self) -> None:
+        from graphcheck.runner import cpu_fallback  # it imports torch
+
         settings, selection = self._settings, self._selection
         self._recording = self._session.recording(
             strict=settings.strict,
             locates_non_finite=selection.allows(LOCATING_RULE) if settings.steps else selection.names(LOCATING_RULE),
             draws_graphs=settings.draws_graphs,
             after_event=self._after_event,
+            rewrite=(cpu_fallback.MOVES, cpu_fallback.remap),
         )
         self._recording.__enter__()
         atexit.register(self._end)

@@ -1,0 +1,131 @@
+"""Ways to run a program, with graphcheck and without."""
+
+import contextlib
+import io
+import json
+import multiprocessing
+import runpy
+import sys
+import traceback
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from graphcheck.analysis.budget import Budget
+from graphcheck.report import terminal
+from graphcheck.session import Session, ended_by, text_of
+
+PRELUDE = "import numpy as np, torch, torch.nn.functional as F; from torch import nn; torch.manual_seed(0)\n"
+
+
+def in_fork(work):
+    """Call `work` in a copy of this process, which has imported torch already, and return its value."""
+    import torch._dynamo  # noqa: F401  (every optimizer imports it, which takes seconds)
+
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+
+    def child():
+        try:
+            sender.send((work(), None))
+        except BaseException:
+            sender.send((None, traceback.format_exc()))
+
+    process = context.Process(target=child)
+    process.start()
+    sender.close()
+    try:
+        value, failure = receiver.recv()
+    finally:
+        process.join()
+    assert failure is None, failure
+    return value
+
+
+def execute(path):
+    """Run a script; give what it printed, and the text of the error that ended it."""
+    sys.argv, printed = [str(path)], io.StringIO()
+    try:
+        with contextlib.redirect_stdout(printed):
+            runpy.run_path(str(path), run_name="__main__")
+    except Exception as error:
+        return printed.getvalue(), text_of(error) + "\n" + traceback.format_exc()
+    return printed.getvalue(), None
+
+
+def run_plainly(path):
+    return in_fork(lambda: execute(path))
+
+
+@dataclass
+class Observed:
+    result: object
+    printed: str
+    error: str | None
+    path: Path
+
+    @property
+    def findings(self):
+        return self.result.findings
+
+    @property
+    def rules(self):
+        return [finding.rule for finding in self.findings if finding.fails]
+
+    @property
+    def text(self):
+        return terminal.plain(terminal.report(self.result))
+
+    def only(self, rule):
+        (finding,) = (finding for finding in self.findings if finding.fails or finding.rule == rule)
+        assert finding.rule == rule, self.text
+        return finding
+
+    def marked(self, word):
+        """The line that ends in the comment `# word`."""
+        (number,) = (n for n, line in enumerate(self.path.read_text().splitlines(), 1) if line.endswith(f"# {word}"))
+        return number
+
+    def assert_clean(self):
+        assert self.error is None, self.error
+        assert self.result.status == 0, self.text
+
+
+def observe(path, steps=None, strict=False, locate=True):
+    """A dry run in a fork. With `steps`, the result is the one at which the command would have stopped."""
+
+    def work():
+        session, stopped = Session(), []
+        budget = Budget(session.analysis.history, steps)
+
+        def after_event(event):
+            if budget.can_stop(event) and budget.is_spent() and not stopped:
+                stopped.append(replace(session.result(), outcome="stopped"))
+
+        with session.recording(strict=strict, locates_non_finite=locate, after_event=after_event):
+            printed, error = execute(path)
+        result = replace(session.result(), outcome="crashed" if error else "finished")
+        return Observed(ended_by(stopped[0], None) if stopped else ended_by(result, error), printed, error, path)
+
+    observed = in_fork(work)
+    assert observed.result.fault is None, observed.result.fault
+    return observed
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "graphcheck", *map(str, arguments)]
+
+
+@dataclass
+class Ran:
+    status: int
+    out: str
+    err: str
+    json: dict | None
+
+    @classmethod
+    def of(cls, done, report):
+        return cls(done.returncode, done.stdout, done.stderr, json.loads(report.read_text()) if report.exists() else None)
+
+    @property
+    def rules(self):
+        return [finding["rule"] for finding in self.json["findings"] if finding["severity"] != "note"]
