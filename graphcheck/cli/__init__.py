@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from graphcheck.cli.explain import explain
+from graphcheck.cli.fix import fix
 from graphcheck.cli.run import run
 from graphcheck.errors import GraphcheckError
 from graphcheck.report.text import printable
@@ -37,4 +38,5 @@ def main() -> None:
 
 
 main.add_command(run)
+main.add_command(fix)
 main.add_command(explain)

@@ -13,11 +13,14 @@ def run(**options: Any) -> None:
     Options come before the script. The exit status is 1 for an error or a warning, otherwise 2 if the script could
     not be checked, otherwise 0.
     """
-    from graphcheck.cli.request import Request
+    from graphcheck.cli.request import Request, say
+    from graphcheck.fixes import suggest
     from graphcheck.report import terminal
 
     request = Request(**options)
-    result = request.diagnose()
+    result = suggest(request.diagnose())
     terminal.write(terminal.report(result, verbose=request.verbose), sys.stderr)
+    if any(finding.conflicts for finding in result.findings):
+        say("this advice is untested; `graphcheck fix` with the same arguments looks for a repair and proves it")
     request.write_files(result)
     sys.exit(result.status)

@@ -1,0 +1,81 @@
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from graphcheck.cli.options import dry_run_command
+
+if TYPE_CHECKING:
+    from graphcheck.fixes.verify import Proof
+
+
+@dry_run_command
+@click.option("--apply", "applies", is_flag=True, help="Write the repair into your files.")
+@click.option("--allow-changed", is_flag=True, help="With --apply, also write a repair that changes the computation.")
+@click.option("--pick", type=click.IntRange(1, 2), default=1, metavar="N", help="Which of two repairs.  [default: 1]")
+def fix(applies: bool, allow_changed: bool, pick: int, **options: Any) -> None:
+    """Find a repair for what `run` reports, and prove by running it that the gradients are right.
+
+    Nothing is written without --apply. The exit status is 0 if nothing is left to fix, 1 if something is, and 2 if
+    the script could not be checked.
+    """
+    from dataclasses import replace
+
+    from graphcheck.cli.request import Request, say
+    from graphcheck.errors import GraphcheckError
+    from graphcheck.fixes.search import search
+    from graphcheck.report import repair as repair_report
+    from graphcheck.report import terminal
+
+    request = Request(**options)
+    result = request.diagnose()
+    if (request.allow_writes or request.fail_fast) and any(finding.conflicts for finding in result.findings):
+        say("that run ended at the first conflict; looking for the others, with your files protected")
+        result = replace(request, allow_writes=False, fail_fast=False).diagnose()
+    terminal.write(terminal.report(result, verbose=request.verbose), sys.stderr)
+    request.write_files(result, repair={"verdict": "none", "diff": ""})
+    if result.status != 1 or result.ending == "interrupted":
+        sys.exit(result.status)
+
+    repair = search(request.launch, result, request.selection.apply, say)
+    terminal.write([terminal.line(), *repair_report.report(repair)], sys.stderr)
+    if not repair.proofs:
+        sys.exit(1)
+    if pick > len(repair.proofs):
+        raise GraphcheckError("there is no second repair to pick, so nothing was written")
+    proof = repair.proofs[pick - 1]
+    described = {"verdict": proof.verdict, "diff": proof.candidate.sources.patch(), "errors": proof.errors}
+    request.write_files(result, repair=described | {"applied": False})
+    if refusal := _refusal(proof, applies, allow_changed):
+        other = "; --pick 2 --allow-changed takes the second" if repair.proofs[pick:] else ""
+        terminal.write([terminal.line((f"nothing was written: {refusal}{other}", "bold"))], sys.stderr)
+        sys.exit(1)
+    status = _write(proof)
+    request.write_files(result, repair=described | {"applied": True})
+    sys.exit(status)
+
+
+def _refusal(proof: Proof, applies: bool, allow_changed: bool) -> str | None:
+    from graphcheck import phrases
+    from graphcheck.fixes.apply import packages_in
+
+    if packages := packages_in(proof.candidate.sources):
+        return f"the fault is in {phrases.listed(packages)}, which is installed; send the diff to its maintainers"
+    if proof.verdict == "changed" and not (applies and allow_changed):
+        return "this repair changes what is computed, so it takes --apply --allow-changed"
+    return None if applies else "--apply writes this repair"
+
+
+def _write(proof: Proof) -> int:
+    from graphcheck import phrases, source
+    from graphcheck.fixes.apply import apply
+    from graphcheck.report import terminal
+
+    apply(proof.candidate.sources)
+    left = sum(finding.fails for finding in (*proof.remaining, *proof.inherited))
+    files = phrases.listed(map(source.shown_path, proof.candidate.sources.edited))
+    rest = f"; {phrases.plural(left, 'finding')} left for you to fix" if left else ""
+    terminal.write([terminal.line((f"repaired {files}{rest}", "bold" if left else "bold green"))], sys.stderr)
+    return int(bool(left))

@@ -1,0 +1,182 @@
+"""The user's files as text and syntax, and edits to them. Nothing here writes to disk."""
+
+from __future__ import annotations
+
+import ast
+import difflib
+import io
+import linecache
+import os
+import tokenize
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import accumulate, groupby
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+from graphcheck import source
+from graphcheck.findings import DiffLine
+from graphcheck.trace import Span
+
+Located: TypeAlias = ast.stmt | ast.expr | ast.keyword
+
+
+class NotApplicable(Exception):
+    """The source does not have the shape that an edit needs."""
+
+
+class Splice(NamedTuple):
+    path: str
+    start: int
+    end: int
+    text: str
+
+
+class File:
+    """The text keeps its own line ends, so that what no splice touches stays as it was, byte for byte."""
+
+    def __init__(self, path: str, text: str, encoding: str = "utf-8") -> None:
+        self.path, self.text, self.encoding = path, text, encoding
+        self.lines = io.StringIO(text, newline="").readlines()
+        self._starts = [0, *accumulate(map(len, self.lines))]
+        self.newline = next((end for end in ("\r\n", "\r") if self.lines and self.lines[0].endswith(end)), "\n")
+        try:
+            self.content = text.encode(encoding)
+            with warnings.catch_warnings(action="ignore"):
+                self.tree = ast.parse(text)
+        except (SyntaxError, ValueError) as error:
+            raise NotApplicable from error
+        self.parents = {child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)}
+
+    @classmethod
+    def read(cls, path: str) -> File:
+        if not os.path.isfile(path):  # a notebook's cell
+            return cls(path, "".join(linecache.getlines(path)))
+        try:
+            content = Path(path).read_bytes()
+            encoding = tokenize.detect_encoding(io.BytesIO(content).readline)[0]
+            file = cls(path, content.decode(encoding), encoding)
+        except (OSError, SyntaxError, ValueError) as error:
+            raise NotApplicable from error
+        if file.content != content:
+            raise NotApplicable
+        return file
+
+    def line_start(self, number: int) -> int:
+        return self._starts[number - 1]
+
+    def start(self, node: Located) -> int:
+        return self._offset(node.lineno, node.col_offset)
+
+    def end(self, node: Located) -> int:
+        return self._offset(last_line(node), node.end_col_offset or 0)
+
+    def _offset(self, line: int, column: int) -> int:
+        return self.line_start(line) + len(self.lines[line - 1].encode()[:column].decode())
+
+    def code(self, node: Located) -> str:
+        return self.text[self.start(node) : self.end(node)]
+
+    def replace(self, node: Located, text: str) -> Splice:
+        return Splice(self.path, self.start(node), self.end(node), text)
+
+    def append(self, node: Located, text: str) -> Splice:
+        return Splice(self.path, self.end(node), self.end(node), text)
+
+    def covers(self, node: Located, span: Span) -> bool:
+        if span.file != self.path:
+            return False
+        if span.column is None or span.end_column is None:
+            return isinstance(node, ast.stmt) and node.lineno <= span.line <= last_line(node)
+        begins = (node.lineno, node.col_offset) <= (span.line, span.column)
+        return begins and (span.end_line, span.end_column) <= (last_line(node), node.end_col_offset or 0)
+
+    def node_at(self, span: Span) -> ast.stmt | ast.expr:
+        around = [n for n in self.parents if isinstance(n, (ast.stmt, ast.expr)) and self.covers(n, span)]
+        if not around:
+            raise NotApplicable
+        return around[-1]  # the walk was breadth first
+
+    def statement_at(self, span: Span) -> ast.stmt:
+        return self.statements_around(self.node_at(span))[0]
+
+    def statements_around(self, node: ast.AST) -> list[ast.stmt]:
+        """Innermost first, from the node itself up to the body of its function."""
+        found = []
+        while True:
+            if isinstance(node, ast.stmt):
+                found.append(node)
+            node = self.parents[node]
+            if found and isinstance(node, (ast.Module, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
+                return found
+
+    def block_of(self, statement: ast.stmt) -> list[ast.stmt]:
+        fields = (value for _, value in ast.iter_fields(self.parents[statement]))
+        return next(value for value in fields if isinstance(value, list) and statement in value)
+
+    def spliced(self, splices: Iterable[Splice]) -> File:
+        pieces, position = [], 0
+        for _, start, end, text in sorted(dict.fromkeys(splices), key=lambda splice: (splice.start, splice.end)):
+            if start < position:
+                raise NotApplicable
+            pieces += [self.text[position:start], text]
+            position = end
+        return File(self.path, "".join(pieces) + self.text[position:], self.encoding)
+
+
+def last_line(node: Located) -> int:
+    return node.end_lineno or node.lineno
+
+
+class Sources:
+    """One version of the program. All versions share the originals, each read once."""
+
+    def __init__(self) -> None:
+        self.originals: dict[str, File] = {}
+        self.edited: dict[str, File] = {}
+
+    def __getitem__(self, path: str) -> File:
+        if path not in self.originals:
+            self.originals[path] = File.read(path)
+        return self.edited.get(path) or self.originals[path]
+
+    def spliced(self, splices: Iterable[Splice]) -> Sources:
+        result = Sources()
+        result.originals, result.edited = self.originals, dict(self.edited)
+        for path, own in groupby(sorted(splices, key=lambda splice: splice.path), lambda splice: splice.path):
+            result.edited[path] = self[path].spliced(own)
+        return result
+
+    @contextmanager
+    def in_linecache(self) -> Iterator[None]:
+        """Findings about this version have its line numbers."""
+        for path, file in self.edited.items():
+            linecache.cache[path] = (0, None, [line.rstrip("\r\n") + "\n" for line in file.lines], path)
+        try:
+            yield
+        finally:
+            for path in self.edited:
+                linecache.cache.pop(path, None)
+
+    def diff(self, context: int = 0) -> tuple[DiffLine, ...]:
+        """Hunks are set apart by a line of dots if there is context."""
+        lines: list[DiffLine] = []
+        for path, file in self.edited.items():
+            old, new = ([line.rstrip("\r\n") for line in version.lines] for version in (self.originals[path], file))
+            for index, hunk in enumerate(difflib.SequenceMatcher(None, old, new, False).get_grouped_opcodes(context)):
+                if index and context:
+                    lines.append(DiffLine(" ", path, None, "..."))
+                for tag, start, end, new_start, new_end in hunk:
+                    lines += [DiffLine(" " if tag == "equal" else "-", path, n + 1, old[n]) for n in range(start, end)]
+                    if tag != "equal":
+                        lines += [DiffLine("+", path, None, text) for text in new[new_start:new_end]]
+        return tuple(lines)
+
+    def patch(self) -> str:
+        """A unified diff, for `patch -p0`."""
+        lines: list[str] = []
+        for path, file in self.edited.items():
+            name = source.shown_path(path)
+            lines += difflib.unified_diff(self.originals[path].lines, file.lines, name, name)
+        return "".join(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines)

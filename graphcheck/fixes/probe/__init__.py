@@ -1,0 +1,36 @@
+"""The script's side of a trial. Apart from the trial that runs the rules, none of this uses the recorder."""
+
+from __future__ import annotations
+
+import random
+from types import ModuleType
+
+from graphcheck.fixes.probe import substitution
+from graphcheck.runner.imports import when_imported
+from graphcheck.runner.settings import Channel, Settings
+
+
+def start(channel: Channel, settings: Settings) -> None:
+    orders = settings.payload
+    substitution.install(orders["files"])
+    random.seed(0)
+    when_imported("numpy.random", _seed_numpy)
+    when_imported("torch", lambda torch: torch.manual_seed(0))
+    if orders.get("lints"):
+        from graphcheck.runner import observer
+
+        observer.start(channel, settings)
+        return
+
+    def arm(_: ModuleType) -> None:
+        from graphcheck.fixes.probe import conditions, meter
+
+        conditions.install(reference=orders["reference"], still=orders["still"], remaps=orders["remaps"])
+        meter.Meter(channel, orders["limit"], still=orders["still"], by_backward=orders["by_backward"]).install()
+
+    when_imported("torch", arm)
+
+
+def _seed_numpy(module: ModuleType) -> None:
+    module.seed(0)
+    module.bit_generator.randbits = random.Random(0).getrandbits  # where default_rng() gets its entropy

@@ -1,0 +1,137 @@
+"""Tries candidates in turn until one is proved."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+
+from graphcheck.analysis.overwrites import Conflict
+from graphcheck.findings import Result
+from graphcheck.fixes import plan
+from graphcheck.fixes.edits import NotApplicable, Sources
+from graphcheck.fixes.observations import Run
+from graphcheck.fixes.plan import Candidate
+from graphcheck.fixes.program import Edit, Program, frames
+from graphcheck.fixes.strategies.reorder import shares_parameters
+from graphcheck.fixes.trials import Trial, Trials
+from graphcheck.fixes.verify import Proof, Rejection, Unprovable, Verifier
+from graphcheck.runner.process import Launch
+
+MAX_CANDIDATES = 10  # and then the last resort, one shortcut and one alternative
+MAX_ROUNDS = 3
+
+
+@dataclass
+class Repair:
+    proofs: list[Proof] = field(default_factory=list)  # a second is another defensible reading
+    rejections: list[Rejection] = field(default_factory=list)
+    obstacle: str | None = None  # why there is no proof
+
+
+def search(
+    launch: Launch, diagnosis: Result, select: Callable[[Result], Result], say: Callable[[str], None] = lambda _: None
+) -> Repair:
+    original = Candidate(Sources(), ())
+    program = Program(original.sources, diagnosis)
+    if not program.conflicts:
+        return Repair(obstacle="only overwrites are repaired automatically")
+    if diagnosis.fault or diagnosis.outcome == "crashed":
+        return Repair(obstacle="the run failed for another reason too, so there are no gradients to compare with")
+    if not all(cause.edits for cause in plan.causes(program)) and not plan.last_resort(program):
+        return Repair(obstacle="none of the known edits fits this code")
+    with closing(Trials(launch, diagnosis)) as trials:
+        searcher = _Search(Verifier(trials, diagnosis, select), say)
+        try:
+            searcher.run(original, program)
+        except Unprovable as reason:
+            if not searcher.repair.proofs:
+                return Repair(obstacle=f"nothing could be proved: {reason}")
+        return searcher.repair
+
+
+class _Search:
+    def __init__(self, verifier: Verifier, say: Callable[[str], None]) -> None:
+        self.repair = Repair()
+        self._verifier, self._say = verifier, say
+        self._tried = 0
+        self._shortcut: tuple[Candidate, Trial[Run]] | None = None
+
+    def run(self, original: Candidate, program: Program) -> None:
+        proof = self._round(original, program, 1)
+        for edit in plan.last_resort(program) if proof is None else ():
+            outcome = self._try(original.then([edit]))
+            proof = outcome if isinstance(outcome, Proof) else None
+        if proof is None:
+            self.repair.obstacle = "no candidate passed" if self._tried else "none of the known edits fits this code"
+            return
+        self.repair.proofs.append(proof)
+        if proof.verdict == "exact" and any(shares_parameters(program, conflict) for conflict in program.conflicts):
+            self._try_other_reading(original, program)
+        if self._shortcut:
+            candidate, trial = self._shortcut
+            if reason := self._verifier.mismatch(trial.result()):
+                self.repair.rejections.insert(0, Rejection(candidate, reason))
+
+    def _round(self, base: Candidate, program: Program, number: int) -> Proof | None:
+        """Conflicts that only show once others are repaired get a round of their own."""
+        causes = plan.causes(program)
+        useless: list[Edit] = []
+        for edits in plan.combinations(causes) if causes else ():
+            if self._tried >= MAX_CANDIDATES:
+                break
+            if any(edit in useless for edit in edits):
+                continue
+            candidate = base.then(edits)
+            outcome = self._try(candidate, self._shortcut_of(base, edits))
+            if isinstance(outcome, Proof):
+                return outcome
+            if outcome.diagnosis is None:
+                continue
+            after = Program(candidate.sources, outcome.diagnosis)
+            left = {_wording(after, conflict) for conflict in after.conflicts}
+            failed = [
+                edit
+                for cause, edit in zip(causes, edits, strict=True)
+                if edit in candidate.edits and left & {_wording(program, conflict) for conflict in cause.conflicts}
+            ]
+            useless += failed
+            if left and not failed and number < MAX_ROUNDS:
+                with candidate.sources.in_linecache():
+                    proof = self._round(candidate, after, number + 1)
+                if proof:
+                    self.repair.rejections.remove(outcome)
+                    return proof
+        return None
+
+    def _shortcut_of(self, base: Candidate, edits: tuple[Edit, ...]) -> Candidate | None:
+        if self._tried or not any(edit.shortcut for edit in edits):
+            return None
+        return base.then(edit.shortcut or edit for edit in edits)
+
+    def _try(self, candidate: Candidate, shortcut: Candidate | None = None) -> Proof | Rejection:
+        def start_shortcut() -> None:
+            if shortcut:
+                self._shortcut = shortcut, self._verifier.run_plain(shortcut)
+
+        self._tried += 1
+        self._say(f"trying candidate {self._tried}: {candidate.summary}")
+        outcome = self._verifier.verify(candidate, start_shortcut)
+        if isinstance(outcome, Rejection):
+            self.repair.rejections.append(outcome)
+        return outcome
+
+    def _try_other_reading(self, original: Candidate, program: Program) -> None:
+        for edits in plan.combinations(plan.causes(program)):
+            if any(edit.claim == "redone" for edit in edits):
+                if isinstance(outcome := self._try(original.then(edits)), Proof):
+                    self.repair.proofs.append(outcome)
+                return
+
+
+def _wording(program: Program, conflict: Conflict) -> str:
+    """What identifies a write across versions, in which its line number differs."""
+    span = frames(conflict.write.site)[0]
+    with suppress(NotApplicable, IndexError):
+        return program.sources[span.file].lines[span.line - 1].strip()
+    return ""

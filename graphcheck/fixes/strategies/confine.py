@@ -1,0 +1,86 @@
+"""Keep a backward to the parameters that it is run for, with `inputs=`."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable
+
+from graphcheck import phrases
+from graphcheck.fixes import layout
+from graphcheck.fixes.edits import File, NotApplicable, Splice
+from graphcheck.fixes.program import Program, union
+from graphcheck.trace import Backward, Step
+
+_LONGEST_LINE = 120
+
+
+def backward_call(program: Program, backward: Backward) -> tuple[File, ast.Call]:
+    file = program.sources[backward.site.span.file]
+    call = file.node_at(backward.site.span)
+    if not isinstance(call, ast.Call) or not ast.unparse(call.func).endswith("backward"):
+        raise NotApplicable
+    return file, call
+
+
+def parameters_for(program: Program, backward: Backward) -> str:
+    """An expression for the parameters of the optimizers that a backward feeds, valid on its line."""
+    optimizers = program.fed_by(backward)
+    if not optimizers or not backward.scopes:
+        raise NotApplicable
+    if _serves_several(program, backward):
+        expression = f'[p for group in {_next_optimizer(program, backward)}.param_groups for p in group["params"]]'
+    else:
+        scope = backward.scopes[0]
+        whole = phrases.parameter_list(union(optimizer.parameters for optimizer in optimizers), scope)
+        parts = [whole] if whole else [phrases.parameter_list(each.parameters, scope) for each in optimizers]
+        if None in parts:
+            raise NotApplicable
+        expression = " + ".join(filter(None, parts))
+    steps = [call for call in program.calls if isinstance(call, Step) and call.optimizer in optimizers]
+    if all(step.trainable == step.optimizer.parameters for step in steps):
+        return expression
+    if expression.startswith("list(") and " + " not in expression:  # a frozen parameter in inputs= would raise
+        expression = expression[len("list(") : -1]
+    return f"[p for p in {expression} if p.requires_grad]"
+
+
+def _serves_several(program: Program, backward: Backward) -> bool:
+    """Whether the line is in a helper or a loop, and works for one optimizer after another."""
+    same_line = [call for call in program.calls if isinstance(call, Backward) and call.site.span == backward.site.span]
+    if len({frozenset(program.fed_by(call)) for call in same_line}) > 1:
+        return True
+    file = program.sources[backward.site.span.file]
+    steps = program.calls_in(file, file.block_of(file.statement_at(backward.site.span)), Step)
+    return any(len(program.stepped_at(step.site) & set(program.fed_by(backward))) > 1 for step in steps)
+
+
+def _next_optimizer(program: Program, backward: Backward) -> str:
+    file = program.sources[backward.site.span.file]
+    statement = file.statement_at(backward.site.span)
+    block = file.block_of(statement)
+    for step in program.calls_in(file, block[block.index(statement) :], Step):
+        if any(file.covers(each, step.site.span) for each in block):
+            match file.node_at(step.site.span):
+                case ast.Call(ast.Attribute(_, "step"), [optimizer]) | ast.Call(ast.Attribute(optimizer, "step")):
+                    return file.code(optimizer)
+    raise NotApplicable
+
+
+def confine(program: Program, backwards: Iterable[Backward]) -> list[Splice]:
+    splices = []
+    for backward in {each.site.span: each for each in backwards if each.accumulates and each.inputs is None}.values():
+        file, call = backward_call(program, backward)
+        expression, statement = parameters_for(program, backward), file.statement_at(backward.site.span)
+        if len(file.lines[call.lineno - 1]) + len(f"inputs={expression}, ") > _LONGEST_LINE:
+            name = layout.unused_name(file, "trained")
+            splices.append(
+                layout.before(file, statement, [f"{layout.indent_of(file, statement)}{name} = {expression}"])
+            )
+            expression = name
+        splices.append(layout.with_argument(file, call, f"inputs={expression}"))
+    return splices
+
+
+def words(backwards: Iterable[Backward]) -> list[str]:
+    losses = list(dict.fromkeys(phrases.loss(b.site) for b in backwards if b.accumulates and b.inputs is None))
+    return [f"keep {phrases.listed(losses)} to {'their' if losses[1:] else 'its'} own parameters"] if losses else []

@@ -1,0 +1,128 @@
+"""Detach what carries a graph from one iteration into the next."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator, Sequence
+
+from graphcheck import phrases
+from graphcheck.analysis.overwrites import Conflict
+from graphcheck.fixes import dataflow, layout
+from graphcheck.fixes.edits import File, NotApplicable, Splice
+from graphcheck.fixes.program import Claim, Edit, Program, forward_sites, runs
+from graphcheck.fixes.strategies import confine
+from graphcheck.trace import Backward, Site, Step
+
+
+def is_carried(program: Program, conflict: Conflict) -> bool:
+    """Whether the stale graph is from an earlier pass through a loop, other than one over optimizers."""
+    if len(program.stepped_at(conflict.write.site)) > 1 and conflict.backward.built < conflict.write.clock:
+        return False
+    try:
+        return conflict.repeats or not program.parting(conflict.write.site, conflict.backward.site).in_order
+    except NotApplicable:
+        return False
+
+
+def detach(program: Program, conflicts: Sequence[Conflict]) -> Iterator[Edit]:
+    backward = conflicts[0].backward
+    sites = {site for conflict in conflicts for site in forward_sites(conflict)}
+    freeing = _without_retain_graph(program, backward)
+    for file, body, is_loop in _repeated_bodies(program, backward, sites):
+        statements = list(dataflow.flattened(body))
+        derived = set().union(*map(dataflow.writes, _derived(file, statements, sites)))
+        names = derived & dataflow.inherited(statements)
+        ends = [statement for statement in statements if runs(file, statement, backward.site)]
+        if ends:  # leave out what is merely logged
+            feeding = dataflow.feeding(statements[: statements.index(ends[-1])], dataflow.reads(ends[-1]))
+            names &= dataflow.inherited([*feeding, *_derived(file, statements, sites, alone=True), ends[-1]])
+        names = {name for name in names if is_loop or "." in name or _is_global(body, name)}
+        if names:
+            last = _last_use(program, file, body, names)
+            for lines in _spellings(file, sorted(names), layout.indent_of(file, last), conflicts):
+                yield _edit(names, [layout.after(file, last, lines)], freeing, "detached-state")
+        elif is_loop and backward.built >= conflicts[0].write.clock:
+            yield from _detach_ahead(file, body, sites, conflicts, freeing)
+
+
+def _detach_ahead(
+    file: File, body: list[ast.stmt], sites: set[Site], conflicts: Sequence[Conflict], freeing: list[Splice]
+) -> Iterator[Edit]:
+    """For what was computed once, ahead of the loop, as the old log-probabilities of PPO are."""
+    loop = file.statements_around(body[0])[1]
+    block = file.block_of(loop)
+    made = _derived(file, list(dataflow.flattened(block[: block.index(loop)])), sites)
+    inside = list(dataflow.flattened(body))
+    feeding = dataflow.feeding(
+        inside, set().union(*(dataflow.reads(s) for s in inside if "backward" in dataflow.called(s)))
+    )
+    used = dataflow.inherited([s for s in inside if s in feeding or "backward" in dataflow.called(s)])
+    attached = [s for s in made if not dataflow.called(s) & {"detach", "item", "sample", "argmax"}]
+    names = set().union(*map(dataflow.writes, attached)) & used
+    for lines in _spellings(file, sorted(names), layout.indent_of(file, loop), conflicts) if names else ():
+        yield _edit(names, [layout.before(file, loop, lines)], freeing, "detached-constant")
+
+
+def _edit(names: set[str], splices: list[Splice], freeing: list[Splice], claim: Claim) -> Edit:
+    listed = phrases.listed(sorted(names))
+    where = "before the next iteration" if claim == "detached-state" else "before the loop"
+    return Edit(
+        "detach",
+        f"detach {listed} {where}" + (", and drop retain_graph=True" if freeing else ""),
+        (*splices, *freeing),
+        claim,
+        f"gradients now stop at {listed}, and no longer flow into the forward that it came from",
+    )
+
+
+def _repeated_bodies(
+    program: Program, backward: Backward, sites: set[Site]
+) -> Iterator[tuple[File, list[ast.stmt], bool]]:
+    """The loops and functions around the backward, innermost first, and then the functions of the forward."""
+    seen = []
+    forward = sorted({frame for site in sites for frame in site.frames}, key=lambda span: span[:3])
+    for frame in (*backward.site.frames, *forward):
+        file = program.sources[frame.file]
+        for statement in file.statements_around(file.node_at(frame)):
+            owner = file.parents[statement]
+            is_loop = isinstance(owner, (ast.For, ast.While)) and frame in backward.site.frames
+            if (is_loop or isinstance(owner, ast.FunctionDef)) and owner not in seen:
+                seen.append(owner)
+                yield file, file.block_of(statement), is_loop
+
+
+def _derived(file: File, statements: list[ast.stmt], sites: set[Site], *, alone: bool = False) -> list[ast.stmt]:
+    origins = [statement for statement in statements if any(runs(file, statement, site) for site in sites)]
+    return origins if alone else dataflow.following_from(statements, origins)
+
+
+def _is_global(body: list[ast.stmt], name: str) -> bool:
+    return any(isinstance(statement, (ast.Global, ast.Nonlocal)) and name in statement.names for statement in body)
+
+
+def _last_use(program: Program, file: File, body: list[ast.stmt], names: set[str]) -> ast.stmt:
+    """After the step, under its guard: iterations that share a step keep sharing their graph."""
+    statements = [statement for statement in dataflow.flattened(body) if not isinstance(statement, ast.Return)]
+    setting = [statement for statement in statements if dataflow.writes(statement) & names]
+    stepping = [statement for statement in statements if program.calls_in(file, [statement], Step)]
+    return max([*setting, *stepping] if stepping else statements, key=statements.index)
+
+
+def _spellings(file: File, names: list[str], indent: str, conflicts: Sequence[Conflict]) -> list[list[str]]:
+    """The trace does not say whether a variable holds a tensor or several, so the likelier comes first."""
+    part = layout.unused_name(file, "part")
+    tensors = [f"{indent}{name} = {name}.detach()" for name in names]
+    tuples = [f"{indent}{name} = tuple({part}.detach() for {part} in {name})" for name in names]
+    lists = [f"{indent}{name} = [{part}.detach() for {part} in {name}]" for name in names]
+    is_lstm = "LSTM" in file.text or any("lstm" in f"{r.name}{r.node}".lower() for c in conflicts for r in c.reads)
+    return [tuples, tensors] if is_lstm and len(names) == 1 else [tensors, lists]
+
+
+def _without_retain_graph(program: Program, backward: Backward) -> list[Splice]:
+    if any(isinstance(call, Backward) and call.site != backward.site for call in program.calls):
+        return []  # another backward may need this graph
+    try:
+        file, call = confine.backward_call(program, backward)
+        return [layout.without_argument(file, call, word) for word in call.keywords if word.arg == "retain_graph"]
+    except NotApplicable:
+        return []

@@ -1,0 +1,106 @@
+"""Make a write leave its operand alone, and give its result the operand's name."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator, Sequence
+
+from graphcheck.analysis.overwrites import Conflict
+from graphcheck.fixes import dataflow, layout
+from graphcheck.fixes.edits import File, NotApplicable, Splice
+from graphcheck.fixes.program import Edit, Program, frames
+
+_NO_TWIN = {"copy_", "zero_", "fill_", "set_", "normal_", "uniform_", "bernoulli_", "resize_", "fill_diagonal_"}
+_POSITIONAL_FLAG = {"relu": 0, "relu6": 0, "selu": 0, "silu": 0, "mish": 0, "elu": 1, "leakyrelu": 1, "dropout": 1}
+
+
+def out_of_place(program: Program, conflicts: Sequence[Conflict]) -> Iterator[Edit]:
+    write = conflicts[0].write
+    span = frames(write.site)[0]
+    file = program.sources[span.file]
+    node = file.node_at(span)
+    if splices := _rewritten(file, node, write.op):
+        yield Edit("out-of-place", f"make the write of line {span.line} out of place", tuple(splices))
+    elif isinstance(node, ast.Call) and not write.op.endswith("_"):
+        files = [program.sources[path] for path in dict.fromkeys(frame.file for frame in frames(write.site))]
+        for calls in _constructors(files, node, write.op):
+            splices = [each.replace(flag, "False") for each, flag in calls]
+            yield Edit("out-of-place", f"set inplace=False for this {write.op}", tuple(splices))
+
+
+def _rewritten(file: File, node: ast.AST, op: str) -> list[Splice]:
+    match node:
+        case ast.AugAssign(ast.Name() | ast.Attribute() as target, _, value):
+            operator = file.text[file.end(target) : file.start(value)].partition("=")[0].strip()
+            name = file.code(target)
+            binds = isinstance(node.op, (ast.Add, ast.Sub)) and _is_product(value)
+            return [
+                file.replace(
+                    node, f"{name} = {name} {operator} {file.code(value) if binds else layout.operand(file, value)}"
+                )
+            ]
+        case ast.Call(ast.Attribute(_, method)) if method == op and op.endswith("_") and op not in _NO_TWIN:
+            return _without_underscore(file, node)
+        case ast.Call() if flag := _flag(node, ""):
+            return [*_assigned(file, node, node.args[0] if node.args else None), file.replace(flag, "False")]
+        case ast.Call() if out := next((word for word in node.keywords if word.arg == "out"), None):
+            return [*_assigned(file, node, out.value), layout.without_argument(file, node, out)]
+    return []
+
+
+def _is_product(node: ast.expr) -> bool:
+    is_tight = isinstance(node, ast.BinOp) and isinstance(node.op, (ast.Mult, ast.Div, ast.MatMult, ast.Pow))
+    return is_tight and node.lineno == node.end_lineno
+
+
+def _without_underscore(file: File, call: ast.Call) -> list[Splice]:
+    """In `x.mul_(a).add_(b)`, only the first has to change."""
+    assert isinstance(call.func, ast.Attribute)
+    is_function = dataflow.dotted(call.func.value) in ("torch", "F") and call.args
+    whole: ast.expr = call
+    while isinstance(link := file.parents[whole], ast.Attribute) and isinstance(file.parents[link], ast.Call):
+        outer = file.parents[link]
+        assert isinstance(outer, ast.Call)
+        whole = outer
+    end = file.end(call.func)
+    return [
+        *_assigned(file, whole, call.args[0] if is_function else call.func.value),
+        Splice(file.path, end - 1, end, ""),
+    ]
+
+
+def _assigned(file: File, call: ast.expr, target: ast.expr | None) -> list[Splice]:
+    statement = file.parents[call]
+    if not isinstance(statement, ast.Expr):
+        return []
+    if target is None or not dataflow.dotted(target):
+        raise NotApplicable
+    return [Splice(file.path, file.start(statement), file.start(statement), f"{file.code(target)} = ")]
+
+
+def _flag(call: ast.Call, layer: str) -> ast.expr | None:
+    position = _POSITIONAL_FLAG.get(layer)
+    given = [word.value for word in call.keywords if word.arg == "inplace"]
+    given += call.args[position : position + 1] if position is not None else []
+    return next((flag for flag in given if isinstance(flag, ast.Constant) and flag.value is True), None)
+
+
+def _constructors(files: list[File], call: ast.Call, op: str) -> Iterator[list[tuple[File, ast.expr]]]:
+    """The `inplace=True` of layers of this kind: first of those assigned to the name that is called, then of all."""
+    layer, name = op.replace("_", ""), dataflow.dotted(call.func)
+    found = [
+        (file, flag)
+        for file in files
+        for node in file.parents
+        if isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2].lower() == layer
+        if (flag := _flag(node, layer))
+    ]
+    named = [(file, flag) for file, flag in found if name in dataflow.writes(file.statements_around(flag)[0])]
+    near = [(file, flag) for file, flag in named if _class_of(file, flag) is _class_of(files[0], call)]
+    yield from filter(None, [near or named, found])
+
+
+def _class_of(file: File, node: ast.AST) -> ast.AST:
+    while node in file.parents and not isinstance(node, ast.ClassDef):
+        node = file.parents[node]
+    return node

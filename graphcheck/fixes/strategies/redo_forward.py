@@ -1,0 +1,120 @@
+"""Run a forward after the step, or once more, so that its loss uses the new weights."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Sequence
+
+from graphcheck import phrases
+from graphcheck.analysis.overwrites import Conflict
+from graphcheck.fixes import dataflow, layout
+from graphcheck.fixes.edits import File, NotApplicable, Splice
+from graphcheck.fixes.program import Edit, Program, forward_sites, runs, union, writer, written
+from graphcheck.fixes.strategies import confine, move
+from graphcheck.trace import Backward, Step
+
+
+def redo_forward(program: Program, conflicts: Sequence[Conflict]) -> Edit:
+    needy = [conflict for conflict in conflicts if program.needs_old_values(conflict)]
+    hurt = {conflict.backward.site for conflict in needy}
+    spared = [conflict.backward for conflict in conflicts if conflict.backward.site not in hurt]
+    if not needy:
+        needy, spared = list(conflicts), []
+    by_place: dict[tuple[File, ast.stmt], list[Conflict]] = {}
+    for conflict in needy:
+        by_place.setdefault(_place(program, conflict), []).append(conflict)
+    # A backward that needs one forward redone must not run into the rest of the old graph.
+    for own in by_place.values():
+        own += [c for c in conflicts if c not in needy and any(c.backward.site == o.backward.site for o in own)]
+
+    splices: list[Splice] = []
+    gone: dict[File, set[ast.stmt]] = {}
+    seen: set[ast.stmt] = set()
+    for (file, place), own in sorted(by_place.items(), key=lambda item: item[0][1].lineno):
+        earlier = _statements_before(file, place)
+        chosen = _stale_statements(program, file, place, earlier, own)
+        unused = _unused(file, earlier, chosen) - seen
+        seen.update(chosen)
+        gone.setdefault(file, set()).update(unused)
+        indent, lines = layout.indent_of(file, place), []
+        for block in _blocks_before(file, place):
+            lines += layout.lifted(file, block, chosen, indent, comments=unused == set(chosen))
+        splices.append(layout.before(file, place, lines))
+    for file, unused in gone.items():
+        outermost = {file.statements_around(statement)[-1] for statement in unused}
+        splices += layout.removed(file, sorted(outermost, key=file.start), unused)
+
+    losses = phrases.listed(phrases.loss(conflict.backward.site) for conflict in needy)
+    steps = phrases.listed(map(writer, needy))
+    return Edit(
+        "redo-forward",
+        ", and ".join([f"compute {losses} after {steps}", *confine.words(spared)]),
+        (*splices, *confine.confine(program, spared)),
+        claim="redone",
+        consequence=f"{losses} now sees {phrases.networks(union(map(written, needy)))} after the update, not before it",
+    )
+
+
+def _place(program: Program, conflict: Conflict) -> tuple[File, ast.stmt]:
+    """The statement before which the forward goes: the first after the last step that the backward must wait for."""
+    file, block, _, hurt = parting = program.parting(conflict.write.site, conflict.backward.site)
+    if not parting.in_order or conflict.repeats:  # the forward was made once, ahead of a loop
+        loops = [outer for outer in file.statements_around(hurt)[1:] if isinstance(outer, (ast.For, ast.While))]
+        if not loops or any(runs(file, loops[0], read.saved_at) for read in conflict.reads):
+            raise NotApplicable
+        return file, loops[0].body[0]
+    stepping = [
+        statement
+        for statement in parting.stretch[:-1]
+        if any(
+            call.optimizer.parameters & conflict.backward.reaches for call in program.calls_in(file, [statement], Step)
+        )
+    ]
+    rest = block[block.index(stepping[-1] if stepping else parting.first) + 1 : block.index(hurt) + 1]
+    finishing = move.aftermath(program, file, rest[:-1], written(conflict))
+    return file, next(statement for statement in rest if statement not in finishing)
+
+
+def _blocks_before(file: File, place: ast.stmt) -> list[list[ast.stmt]]:
+    around = reversed(file.statements_around(place))
+    return [(block := file.block_of(statement))[: block.index(statement)] for statement in around]
+
+
+def _statements_before(file: File, place: ast.stmt) -> list[ast.stmt]:
+    return [statement for block in _blocks_before(file, place) for statement in dataflow.flattened(block)]
+
+
+def _stale_statements(
+    program: Program, file: File, place: ast.stmt, earlier: list[ast.stmt], conflicts: Sequence[Conflict]
+) -> list[ast.stmt]:
+    sites = {site for conflict in conflicts for site in forward_sites(conflict)}
+    origins = [statement for statement in earlier if any(runs(file, statement, site) for site in sites)]
+    block = file.block_of(place)
+    later = list(dataflow.flattened(block[block.index(place) :]))
+    ends = [s for s in later if any(runs(file, s, conflict.backward.site) for conflict in conflicts)]
+    if not origins or not ends:
+        raise NotApplicable
+    upto = later[: later.index(ends[-1])]
+    feeding = dataflow.feeding([*earlier, *upto], set().union(*map(dataflow.reads, ends)))
+    chosen = {s for s in dataflow.following_from(earlier, origins) if s in feeding or s in origins}
+    for index in reversed(range(len(earlier))):
+        if earlier[index] in chosen:  # what it read may have been replaced since, as in `loss += term`
+            replaced = dataflow.reads(earlier[index]) & set().union(*map(dataflow.writes, earlier[index:]))
+            for name in replaced:
+                chosen.update(dataflow.feeding(earlier[:index], [name])[-1:])
+    if program.calls_in(file, chosen, Backward) or program.calls_in(file, chosen, Step):
+        raise NotApplicable
+    return [statement for statement in earlier if statement in chosen]
+
+
+def _unused(file: File, earlier: list[ast.stmt], chosen: list[ast.stmt]) -> set[ast.stmt]:
+    """Those whose first result nothing needs, so that they can move instead of being copied."""
+    unused: set[ast.stmt] = set()
+    for statement in reversed(chosen):
+        staying = [other for other in earlier[earlier.index(statement) + 1 :] if other not in unused]
+        tests = [o.test for other in staying for o in file.statements_around(other) if isinstance(o, ast.If)]
+        names = dataflow.writes(statement)
+        is_local = bool(names) and not any("." in name for name in names)  # any method may read an attribute
+        if is_local and not names & dataflow.inherited(staying).union(*map(dataflow.reads, tests)):
+            unused.add(statement)
+    return unused

@@ -1,0 +1,47 @@
+"""The last resort, for a program that wants its old weights: let PyTorch copy what is about to be overwritten."""
+
+from __future__ import annotations
+
+import ast
+import math
+from collections.abc import Sequence
+
+from graphcheck import phrases
+from graphcheck.analysis.overwrites import Conflict
+from graphcheck.fixes import layout
+from graphcheck.fixes.edits import NotApplicable, Splice, last_line
+from graphcheck.fixes.program import Edit, Program, runs
+from graphcheck.trace import Backward, Step
+
+
+def snapshot(program: Program, conflicts: Sequence[Conflict]) -> Edit:
+    saves = {(read.saved_at, conflict.backward.site) for conflict in conflicts for read in conflict.reads}
+    partings = [program.parting(*pair) for pair in saves]
+    sites = {site for pair in saves for site in pair}
+    wide = [p for p in partings if all(any(runs(p.file, statement, site) for statement in p.block) for site in sites)]
+    if not wide or not all(parting.in_order for parting in partings):
+        raise NotApplicable
+    file, block = wide[0][:2]
+    first = next(statement for statement in block if any(runs(file, statement, site) for site in sites))
+    last = [s for s in block if program.calls_in(file, [s], Backward) or program.calls_in(file, [s], Step)][-1]
+    if any(isinstance(node, (ast.Yield, ast.YieldFrom)) for statement in block for node in ast.walk(statement)):
+        raise NotApplicable
+
+    indent = layout.indent_of(file, first)
+    lines = [
+        f"{indent}with torch.autograd.graph.allow_mutation_on_saved_tensors():",
+        *layout.shifted(file, first.lineno, last_line(last), indent, indent + layout.indent_step(file)),
+    ]
+    end = file.line_start(last_line(last)) + len(file.lines[last_line(last) - 1].rstrip("\r\n"))
+    shapes = {read.leaf or read.saved_at: read.shape for conflict in conflicts for read in conflict.reads}
+    users = phrases.listed(phrases.backward(conflict.backward.site) for conflict in conflicts)
+    return Edit(
+        "snapshot",
+        "let PyTorch keep the old values, with allow_mutation_on_saved_tensors",
+        (
+            *layout.importing_torch(file),
+            Splice(file.path, file.line_start(first.lineno), end, file.newline.join(lines)),
+        ),
+        consequence=f"{users} will use old values. That takes memory for a copy of each saved tensor that is "
+        f"overwritten (at least {sum(map(math.prod, shapes.values())):,} numbers here), and hides the next such bug",
+    )

@@ -1,0 +1,154 @@
+"""Runs versions of the program in the background, always with the user's files protected."""
+
+from __future__ import annotations
+
+import base64
+import os
+import pickle
+import shutil
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from graphcheck.findings import Result
+from graphcheck.fixes.edits import Sources
+from graphcheck.fixes.observations import Run
+from graphcheck.runner.dry_run import dry_run
+from graphcheck.runner.process import Ending, Launch, launched
+from graphcheck.runner.settings import Channel
+
+_Outcome = TypeVar("_Outcome")
+
+
+class _Dropped(Exception):
+    """The rest of this run is of no interest."""
+
+
+class Trial(Generic[_Outcome]):
+    def __init__(self, pool: ThreadPoolExecutor, work: Callable[[threading.Event], _Outcome]) -> None:
+        self._dropped = threading.Event()
+        self.future: Future[_Outcome] = pool.submit(work, self._dropped)
+
+    def result(self) -> _Outcome:
+        return self.future.result()
+
+    def drop(self) -> None:
+        self.future.cancel()
+        self._dropped.set()
+
+
+class Trials:
+    def __init__(self, launch: Launch, diagnosis: Result) -> None:
+        self._launch, self._diagnosis = launch, diagnosis
+        # Two runs at once would fight over a GPU's memory, or over the port of a process group.
+        is_alone = os.path.exists("/dev/nvidiactl") or any(finding.ranks for finding in diagnosis.findings)
+        self._pool = ThreadPoolExecutor(1 if is_alone else 2)
+        self._started: list[Trial[Any]] = []
+
+    def close(self) -> None:
+        for trial in self._started:
+            trial.drop()
+        self._pool.shutdown()
+
+    def measure(
+        self,
+        sources: Sources,
+        *,
+        reference: bool = False,
+        still: bool = False,
+        longer: bool = False,
+        give_up: Callable[[Run], bool] = lambda run: False,
+    ) -> Trial[Run]:
+        """As far as the diagnosis went. A run that is compared with another goes `longer`, as steps may have moved."""
+        diagnosis = self._diagnosis
+        limit = sum(diagnosis.steps.values()) or diagnosis.backwards
+        limit += longer * (limit // (self._launch.settings.steps or limit) + len(diagnosis.steps))
+        orders = {
+            "reference": reference,
+            "still": still,
+            "limit": None if diagnosis.outcome == "finished" else limit,
+            "by_backward": not diagnosis.steps,
+            "remaps": any("no CUDA device" in remark for remark in diagnosis.remarks),
+        }
+
+        def work(dropped: threading.Event) -> Run:
+            log = _Log()
+
+            def follow(_: float, channel: Channel) -> None:
+                if dropped.is_set() or (log.read(channel) and give_up(log.run)):
+                    raise _Dropped
+
+            with suppress(_Dropped), self._launch_of(sources, orders, follow) as launch, launched(launch) as ending:
+                log.read(ending.channel)
+                log.run.finished, log.run.failure = ending.how == "exited", _failure(ending)
+            return log.run
+
+        return self._start(work)
+
+    def lint(self, sources: Sources) -> Trial[Result]:
+        def work(dropped: threading.Event) -> Result:
+            def follow(_: float, channel: Channel) -> None:
+                if dropped.is_set():
+                    raise _Dropped
+
+            with self._launch_of(sources, {"lints": True}, follow) as launch:
+                return dry_run(launch)
+
+        return self._start(work)
+
+    def _start(self, work: Callable[[threading.Event], _Outcome]) -> Trial[_Outcome]:
+        trial = Trial(self._pool, work)
+        self._started.append(trial)
+        return trial
+
+    @contextmanager
+    def _launch_of(
+        self, sources: Sources, orders: dict[str, Any], follow: Callable[[float, Channel], None]
+    ) -> Iterator[Launch]:
+        files = {path: base64.b64encode(file.content).decode() for path, file in sources.edited.items()}
+        settings = replace(
+            self._launch.settings,
+            probe="graphcheck.fixes.probe",
+            payload={**orders, "files": files},
+            fail_fast=False,
+            strict=False,
+            draws_graphs=False,
+        )
+        seed = os.environ.get("PYTHONHASHSEED", "0")
+        command = (shutil.which("env") or "/usr/bin/env", f"PYTHONHASHSEED={seed}", *self._launch.command)
+        with open(os.devnull, "wb") as output:
+            yield Launch(
+                command=command, settings=settings, timeout=self._launch.timeout, output=output, while_waiting=follow
+            )
+
+
+class _Log:
+    """Follows the files that the processes of a trial append to."""
+
+    def __init__(self) -> None:
+        self.run = Run()
+        self._positions: dict[Path, int] = {}
+
+    def read(self, channel: Channel) -> bool:
+        """Whether there was a new step."""
+        known = len(self.run.updates)
+        for path in sorted(channel.folder.glob("*.observations")):
+            with path.open("rb") as log, suppress(EOFError, pickle.UnpicklingError):  # the last may be half written
+                log.seek(self._positions.get(path, 0))
+                while True:
+                    self.run.add(pickle.load(log))
+                    self._positions[path] = log.tell()
+        return len(self.run.updates) > known
+
+
+def _failure(ending: Ending) -> str | None:
+    if ending.how == "timeout":
+        return "runs out of time"
+    if ending.how != "exited" or not ending.status:
+        return None
+    crash = b"".join(ending.channel.received("crash")[:1]).decode().partition("\n")[0]
+    return f"raises {crash}" if crash else f"exits with status {ending.status}"
