@@ -1,0 +1,42 @@
+"""The report as one self-contained SVG: what was found, a drawing of where, and a legend."""
+
+from __future__ import annotations
+
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+import pygraphviz
+
+from graphcheck.findings import Result
+from graphcheck.report.picture import modules, ops
+
+
+def dot(result: Result, graph: Literal["modules", "ops"]) -> str:
+    return (ops.draw if graph == "ops" else modules.draw)(result).source()
+
+
+def render(result: Result, graph: Literal["modules", "ops"]) -> str:
+    drawing = pygraphviz.AGraph(string=dot(result, graph))
+    with _without_fontconfig_noise():
+        svg: str = drawing.draw(format="svg", prog="dot").decode()
+    return svg[svg.index("<svg") :]  # the prologue points at a DTD on the web, and HTML has no place for it
+
+
+@contextmanager
+def _without_fontconfig_noise() -> Iterator[None]:
+    """The Fontconfig in pygraphviz's wheel is older than most systems' settings, and complains of them from C."""
+    if sys.__stderr__ is None:
+        yield
+        return
+    with tempfile.TemporaryFile() as held, open(os.dup(2), "wb") as stderr:
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(stderr.fileno(), 2)
+            held.seek(0)
+            stderr.writelines(line for line in held if not line.startswith(b"Fontconfig"))

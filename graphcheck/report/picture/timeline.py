@@ -1,0 +1,94 @@
+"""The order of calls as a table: a row for each call, and a column for what it does to each network."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import product
+
+from graphcheck.report.picture.calls import Calls, Row
+from graphcheck.report.picture.marks import Cause
+from graphcheck.report.picture.markup import INK, MUTED, PAPER, RULE, Colours, cell, clip, excerpt, table, text
+from graphcheck.report.picture.networks import Network, holding
+from graphcheck.report.picture.page import Page
+
+MAX_ROWS = 30
+
+_LINED = {"border": 1, "sides": "b", "color": RULE}
+
+
+def add(page: Page, networks: list[Network]) -> None:
+    calls = Calls(page.result, page.causes)
+    rows = calls.rows
+    if not rows:
+        return
+    effects = {(network.name, row): _effect(row, network) for network in networks for row in rows}
+    stressed: dict[tuple[str, Row], Colours] = {}
+    for lane, row, word, colours in _stresses(calls, page.causes, networks):
+        if word and (lane, row) not in stressed:
+            effects[lane, row], stressed[lane, row] = word, colours
+    lanes = list(dict.fromkeys(lane for lane, _ in effects))
+
+    shown = _most_telling(rows)
+    if len(shown) < len(rows):
+        page.left_out.append(f"the order of calls is cut to {len(shown)} of {len(rows)} rows")
+    head = [cell(text("Order of calls", bold=True), colspan=3, **_LINED)]
+    head += [cell(text(clip(lane, 24), size=11, bold=True), align="center", width=88, **_LINED) for lane in lanes]
+    body = [head]
+    for row, follows_gap in _with_gaps(rows, shown):
+        if follows_gap:
+            body.append([cell(text("… other calls", size=11, colour=MUTED), colspan=3 + len(lanes), **_LINED)])
+        in_lanes = [_lane_cell(effects.get((lane, row), ""), stressed.get((lane, row))) for lane in lanes]
+        body.append([*_call_cells(page, row), *in_lanes])
+    page.sections.append(table(body, cellpadding=3))
+
+
+def _stresses(calls: Calls, causes: list[Cause], networks: list[Network]) -> Iterator[tuple[str, Row, str, Colours]]:
+    """The cells that tell of a finding. A stale tensor that is no parameter gets a lane of its own."""
+    for overwrite, *marked in calls.overwrites:
+        conflict = overwrite.finding.conflicts[0]
+        lane = next((network.name for network in networks if overwrite.read.leaf in network.leaves), overwrite.name)
+        saves, writes = ("saves", "overwrites") if conflict.holding == "saved" else ("uses", "changes")
+        for row, word in zip(marked, (saves, writes if conflict.write.seen else "", "needs"), strict=True):
+            yield lane, row, word, overwrite.saves.colours
+    for cause in causes:
+        if not cause.overwrites:
+            marked = [row for row in calls.rows if set(cause.marks) & set(row.marks.values())]
+            for network, row in product(holding(networks, cause.leaves), marked):
+                yield network.name, row, _effect(row, network), cause.colours
+
+
+def _effect(row: Row, network: Network) -> str:
+    return next((word for word, leaves in row.effects.items() if leaves & network.leaves), "")
+
+
+def _most_telling(rows: list[Row]) -> set[Row]:
+    """Marked rows come first, then backward calls and steps."""
+    ranked = sorted(rows, key=lambda row: (not row.marks, row.is_repeat or bool(row.moment.phase)))
+    return set(ranked[: max(MAX_ROWS, sum(bool(row.marks) for row in rows))])
+
+
+def _with_gaps(rows: list[Row], shown: set[Row]) -> Iterator[tuple[Row, bool]]:
+    clock, skipped = rows[0].moment.clock, False
+    for row in rows:
+        skipped |= row.moment.clock > clock + (not row.moment.phase)
+        clock = row.moment.clock
+        if row in shown:
+            yield row, skipped
+        skipped = row not in shown
+
+
+def _call_cells(page: Page, row: Row) -> list[str]:
+    marks = list(row.marks.values())
+    tint = marks[0].colours.tint if marks else None
+    badges = table([[cell(mark.badge) for mark in marks]], cellpadding=0) if marks else ""
+    place = text(page.place(row.span), size=11, colour=MUTED)
+    code = text(excerpt(row.code, 52), size=11, code=True, bold=bool(marks))
+    return [cell(content, bgcolor=tint, **_LINED) for content in (badges, place, code)]
+
+
+def _lane_cell(word: str, stress: Colours | None) -> str:
+    if stress:
+        return cell(
+            text(word.upper(), size=11, colour=PAPER, bold=True), align="center", bgcolor=stress.strong, **_LINED
+        )
+    return cell(text(word, size=11, colour=INK if word == "step" else MUTED), align="center", **_LINED)
