@@ -1,0 +1,208 @@
+"""`%%graphcheck`, in a real kernel."""
+
+import re
+import sys
+from dataclasses import dataclass, field
+
+import pytest
+from jupyter_client.kernelspec import KernelSpec
+from jupyter_client.manager import KernelManager
+
+SETUP = """\
+import torch
+from torch import nn
+actor, critic = nn.Linear(4, 2), nn.Linear(2, 1)
+actor_opt = torch.optim.SGD(actor.parameters(), lr=0.1)
+critic_opt = torch.optim.SGD(critic.parameters(), lr=0.1)
+steps = 0
+
+def train():
+    global steps
+    actor_opt.zero_grad()
+    critic_opt.zero_grad()
+    critic(actor(torch.randn(8, 4))).square().mean().backward()
+    actor_opt.step()
+    critic_opt.step()
+    steps += 1
+"""
+
+CONFLICT = """\
+%%graphcheck
+
+value = critic(actor(torch.randn(8, 4)))
+value.mean().backward(inputs=list(critic.parameters()), retain_graph=True)
+critic_opt.step()
+value.sum().backward()
+"""
+
+
+@dataclass
+class Cell:
+    status: str = ""
+    number: int = 0
+    text: str = ""
+    html: str = ""
+    value: str = ""
+    traceback: str = ""
+    streams: dict = field(default_factory=lambda: {"stdout": "", "stderr": ""})
+
+
+@pytest.fixture(scope="module")
+def kernel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("notebook")
+    manager = KernelManager(connection_file=str(folder / "kernel.json"))
+    manager._kernel_spec = KernelSpec(argv=[sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("IPYTHONDIR", str(folder))
+        manager.start_kernel(cwd=str(folder))
+    client = manager.client()
+    client.start_channels()
+    try:
+        client.wait_for_ready(timeout=120)
+        yield client
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+
+
+@pytest.fixture
+def run(kernel):
+    def run(code):
+        cell = Cell()
+
+        def collect(message):
+            kind, content = message["msg_type"], message["content"]
+            if kind == "stream":
+                cell.streams[content["name"]] += content["text"]
+            elif kind == "error":
+                cell.traceback = re.sub(r"\x1b\[[\d;]*m", "", "\n".join(content["traceback"]))
+            elif kind == "display_data":
+                cell.text += content["data"]["text/plain"]
+            elif kind == "execute_result":
+                cell.value = content["data"]["text/plain"]
+            cell.html += content.get("data", {}).get("text/html", "")
+
+        reply = kernel.execute_interactive(code, output_hook=collect, timeout=120, stop_on_error=False)["content"]
+        cell.status, cell.number = reply["status"], reply["execution_count"]
+        return cell
+
+    assert run("%load_ext graphcheck\n" + SETUP).status == "ok"
+    return run
+
+
+def test_a_conflict_fails_the_cell_and_is_diagnosed_once(run):
+    cell = run(CONFLICT)
+
+    assert cell.status == "error"
+    assert "modified by an inplace operation" in cell.traceback
+    assert "step-before-backward" not in cell.traceback
+    assert cell.text.count("error[step-before-backward]") == 1
+    assert "the cell really ran, so weights have changed" in cell.text
+    assert "<svg" in cell.html
+    assert cell.streams["stderr"] == ""
+
+
+@pytest.mark.parametrize("blank_lines", [0, 2])
+def test_lines_are_numbered_as_in_the_editor(run, blank_lines):
+    cell = run("\n" * blank_lines + CONFLICT)
+
+    assert f"--> Cell In[{cell.number}]:{5 + blank_lines}:1" in cell.text
+    assert f"{5 + blank_lines} | critic_opt.step()" in cell.text
+    assert f"Cell In[{cell.number}], line {6 + blank_lines}" in cell.traceback
+    assert "ipykernel_" not in cell.text + cell.html
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "while True:\n    train()",
+        "while True:\n    try:\n        train()\n    except Exception:\n        print('handled')",
+        "while True:\n    try:\n        train()\n    except:\n        print('handled')",
+        "try:\n    while True:\n        train()\nexcept BaseException:\n    print('handled')",
+    ],
+)
+def test_an_endless_loop_is_stopped_after_whole_iterations(run, loop):
+    cell = run(f"%%graphcheck --steps 3\n{loop}\nprint('went on')")
+
+    assert cell.status == "ok"
+    assert "no findings in the first 3 steps" in cell.text
+    assert "the rest of it did not run" in cell.text
+    assert cell.streams["stdout"] == ""
+    assert run("import sys; steps, sys.gettrace()").value == "(3, None)"
+
+
+def test_finally_blocks_run_and_torch_is_left_as_it_was(run):
+    loop = "    while True:\n        with torch.autocast('cpu'):\n            train()"
+    cell = run(f"%%graphcheck\ntry:\n{loop}\nfinally:\n    print('closed')")
+
+    assert cell.streams["stdout"] == "closed\n"
+    after = run("train(); steps, torch.is_autocast_enabled('cpu'), torch._C._len_torch_function_stack()")
+    assert after.value == "(7, False, 0)"
+
+
+def test_a_stopped_cell_with_a_grad_scaler_can_run_again(run):
+    run("scaler = torch.amp.GradScaler('cpu')")
+    loop = """%%graphcheck --steps 2
+while True:
+    actor_opt.zero_grad()
+    scaler.scale(actor(torch.randn(8, 4)).square().mean()).backward()
+    scaler.unscale_(actor_opt)
+    scaler.step(actor_opt)
+    scaler.update()
+"""
+
+    assert [run(loop).status for _ in range(2)] == ["ok", "ok"]
+
+
+def test_a_loop_of_steps_alone_is_stopped(run):
+    cell = run("%%graphcheck --steps 2\nwhile True:\n    actor_opt.step()\n    critic_opt.step()")
+
+    assert "no backward was seen" in cell.text
+
+
+def test_a_cell_that_ends_keeps_its_variables_and_its_value(run):
+    cell = run("%%graphcheck --to-end\nfor turn in range(9):\n    train()\n%time x = 1\nsteps + x")
+
+    assert cell.value == "10"
+    assert "no findings; the cell finished" in cell.text
+    assert run("turn").value == "8"
+
+
+def test_the_cells_own_error_is_kept(run):
+    cell = run("%%graphcheck\ntrain()\n{}['key']")
+
+    assert cell.status == "error"
+    assert "KeyError" in cell.traceback
+    assert "could not check: the cell raised KeyError" in cell.text
+
+
+def test_options_choose_rules_and_the_view(run):
+    assert "1 finding suppressed" in run(CONFLICT.replace("\n", " --ignore step-before-backward\n", 1)).text
+    assert "AddmmBackward0" in run(CONFLICT.replace("\n", " --graph ops\n", 1)).html
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [("--select freed-grap", "did you mean 'freed-graph'"), ("--steps 0", "at least 1"), ("--nope", "--nope")],
+)
+def test_bad_options_run_nothing(run, options, complaint):
+    cell = run(f"%%graphcheck {options}\ntrain()")
+
+    assert cell.status == "error"
+    assert complaint in cell.streams["stderr"]
+    assert run("steps").value == "0"
+
+
+def test_a_report_from_watch_displays_the_same_way(run):
+    cell = run("import graphcheck\nwith graphcheck.watch() as report:\n    train()\nreport")
+
+    assert "no findings" in cell.html
+    assert "<svg" in cell.html
+
+
+def test_source_stays_text(run):
+    cell = run(CONFLICT.replace("critic_opt.step()", "critic_opt.step()  # <script>&lt; [/bold] \x1b[2J"))
+
+    assert "# &lt;script&gt;&amp;lt; [/bold] \\x1b[2J" in cell.html
+    assert "<script" not in cell.html
+    assert "\x1b" not in cell.html + cell.text
