@@ -36,7 +36,7 @@ def line(span: Span, seen_from: Span | None = None) -> str:
 def code(span: Span) -> str:
     """The code at a span, shortened if it is long."""
     node = source.node_at(span)
-    if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
+    if isinstance(node, (ast.Subscript, ast.Attribute)) and isinstance(node.ctx, ast.Store):
         return f"{source.text_of(node, span.file)} = ..."
     text = source.text_of(node, span.file) if node else source.line(span.file, span.line).strip()
     if len(text) > _LONGEST and isinstance(node, ast.Call):
@@ -59,6 +59,10 @@ def backward(site: Site) -> str:
     node = source.node_at(site.span)
     if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr == "backward":
         receiver = source.text_of(node.func.value, site.span.file)
+        if isinstance(node.func.value, ast.Name):
+            receiver = (len(site.frames) > 1 and _argument_for(receiver, site)) or receiver
+        elif not isinstance(node.func.value, (ast.Attribute, ast.Call, ast.Subscript)):
+            receiver = f"({receiver})"
         if not node.args:
             return f"{receiver}.backward()" if len(receiver) <= _LONGEST else f"the backward on {line(site.span)}"
     return code(site.span)
@@ -99,7 +103,7 @@ def groups(leaves: Iterable[Leaf]) -> dict[str, list[Leaf]]:
     counts = Counter(module for each in ordered for module in each.modules)
     found: dict[str, list[Leaf]] = {}
     for each in ordered:
-        whole = next((module.name for module in each.modules if counts[module] >= module.trainable), None)
+        whole = next((module.name for module in each.modules if counts[module] >= module.size), None)
         found.setdefault(whole or leaf(each), []).append(each)
     return found
 

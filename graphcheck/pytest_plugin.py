@@ -33,7 +33,6 @@ def graphcheck_fixture(request: pytest.FixtureRequest) -> Report:
 
 
 def _report_of(item: pytest.Item) -> Report:
-    __tracebackhide__ = True
     from graphcheck.api import Report
     from graphcheck.errors import GraphcheckError
     from graphcheck.selection import Selection
@@ -52,7 +51,6 @@ def _report_of(item: pytest.Item) -> Report:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
-    __tracebackhide__ = True
     marked = item.get_closest_marker("graphcheck") is not None
     has_fixture = _REPORT in item.stash
     if not (marked or has_fixture or item.config.getoption("graphcheck")):

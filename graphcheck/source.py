@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import linecache
 import os
+import sys
 import warnings
 from collections.abc import Iterator
 from functools import lru_cache
@@ -17,7 +18,10 @@ def line(file: str, number: int) -> str:
 
 
 def shown_path(file: str) -> str:
-    """Relative to the working directory, if it lies below that."""
+    """Relative to the working directory, if it lies below that. A notebook's cell is named as in its tracebacks."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    if shell and (cell := shell.compile.format_code_name(file)):
+        return " ".join(cell)
     if not os.path.isabs(file):
         return file
     here = os.path.join(os.getcwd(), "")
@@ -106,6 +110,8 @@ def _names(node: ast.AST, context: type[ast.expr_context]) -> set[str]:
 
 def _changed_names(node: ast.stmt) -> set[str]:
     match node:
+        case ast.Assign([ast.Subscript(ast.Name(name))]) | ast.AugAssign(ast.Subscript(ast.Name(name))):
+            return {name}
         case ast.Assign() | ast.AugAssign() | ast.AnnAssign():
             return _names(node, ast.Store)
         case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "append" | "extend"))):

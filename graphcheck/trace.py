@@ -41,7 +41,7 @@ class Site(NamedTuple):
 
 class Module(NamedTuple):
     name: str
-    trainable: int  # how many trainable parameters it has, those of its children included
+    size: int  # how many parameters it has, those of its children included
 
 
 @dataclass(eq=False)
@@ -128,6 +128,7 @@ class Backward:
     nearest: Leaves
     layers: tuple[Layer, ...]  # in forward order, as first seen at this site
     cuts: tuple[Cut, ...]
+    escapes: tuple[Cut, ...]  # values that left torch since the last backward, wherever they went
     switched: dict[Leaf, Site | None]  # requires_grad differs from the forward's; with the line that last set it
     forwarded: Leaves  # parameters that ran forward since the last backward or step
     scopes: tuple[Scope, ...]  # one for each of site.frames; empty past a limit of sites
@@ -252,8 +253,7 @@ class NoGraph:
     message: str
     backward: Backward
     unused: Leaves | None  # for autograd.grad: the inputs that the output does not depend on
-    escapes: tuple[Cut, ...]  # values that left torch since the last backward
-    grad_enabled: bool
+    switched_off_at: Site | None  # if grad mode is still off
 
 
 @dataclass(frozen=True)

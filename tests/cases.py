@@ -23,7 +23,8 @@ class Case:
         labels = dict(word.partition("=")[::2] for word in lines[1].removeprefix("# case:").split())
         lines[1] = ""
         blame, use = (
-            [number for number, line in enumerate(lines, 1) if re.search(f"# @.*{word}", line)] for word in ("blame", "use")
+            [number for number, line in enumerate(lines, 1) if re.search(f"# @.*{word}", line)]
+            for word in ("blame", "use")
         )
         source = "".join(re.sub(r"\s*# @(blame|use)\b.*", "", line) + "\n" for line in lines)
         return cls(f"{path.parent.name}/{path.stem}", labels, source, blame, use)
@@ -51,7 +52,8 @@ class Case:
         return [
             finding
             for finding in self.found(report)
-            if finding["blame"]["line"] in self.blame and (not self.use or (finding["use"] or {}).get("line") == self.use[0])
+            if finding["blame"]["line"] in self.blame
+            and (not self.use or (finding["use"] or {}).get("line") == self.use[0])
         ]
 
 

@@ -124,7 +124,9 @@ class Ran:
 
     @classmethod
     def of(cls, done, report):
-        return cls(done.returncode, done.stdout, done.stderr, json.loads(report.read_text()) if report.exists() else None)
+        return cls(
+            done.returncode, done.stdout, done.stderr, json.loads(report.read_text()) if report.exists() else None
+        )
 
     @property
     def rules(self):

@@ -9,7 +9,6 @@ from typing import Generic, NamedTuple, TypeVar
 from graphcheck.trace import (
     Backward,
     BackwardEnd,
-    Cut,
     Deposit,
     Event,
     GradientAccess,
@@ -104,7 +103,7 @@ class Account:
     last_backward: Backward | None = None
     fed_by: dict[Site | None, set[Leaf]] = field(default_factory=dict)
     updated: set[Leaf] = field(default_factory=set)
-    cuts: dict[tuple[str, Site | None], tuple[Cut, Backward]] = field(default_factory=dict)
+    cut_off: dict[Site, Backward] = field(default_factory=dict)  # before its second step
     dropped: dict[tuple[Site | None, Site], tuple[Entry, Leaves, bool]] = field(default_factory=dict)
 
 
@@ -179,11 +178,9 @@ class Ledger:
         self._last_backward = backward
         if backward.accumulates:
             self._switched |= {leaf: (backward, site) for leaf, site in backward.switched.items()}
-        for cut in backward.cuts:
-            for account in self.accounts.values():
-                if account.steps < 8 and not cut.leaves.isdisjoint(account.optimizer.parameters):
-                    account.cuts.pop((cut.kind, cut.site), None)
-                    account.cuts[cut.kind, cut.site] = cut, backward
+        for account in self.accounts.values() if backward.cuts or backward.escapes else ():
+            if account.steps < 2 and account.optimizer.alive:
+                account.cut_off[backward.site] = backward
 
     def _deposit(self, backward: Backward, leaves: Leaves) -> None:
         parameters = {leaf for leaf in leaves if leaf.is_parameter}

@@ -91,7 +91,8 @@ class Request:
         launch = self.launch
         if self.to_end and launch.protect:
             say(
-                "this is a dry run: checkpoints and all else that it writes will be discarded (--allow-writes keeps them)"
+                "this is a dry run: checkpoints and all else that it writes will be "
+                "discarded (--allow-writes keeps them)"
             )
         result = self.selection.apply(dry_run(launch))
         if not result.backwards and result.outcome == "finished" and self.target.script and not self.target.function:

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from graphcheck.record.recorder import Recorder
     from graphcheck.record.replays import Playback, Replay
 
+__tracebackhide__ = True  # from pytest
+
 _SITES_WITH_SCOPES = 64
 
 
@@ -154,7 +156,7 @@ class Backwards:
         recorder, notes = self.recorder, self.recorder.notes
         site, roots = stacks.here(), roots_of(outputs)
         frozen = loss.cuts.get(FROZEN, 0)
-        recorder.names.name_new(loss.upstream | union(loss.cuts.values()))
+        recorder.names.name_new(loss.upstream | union((*loss.cuts.values(), *recorder.flow.escapes.values())))
         if site not in self._scopes and len(self._scopes) < _SITES_WITH_SCOPES:
             self._scopes[site] = recorder.names.scopes()
         switched = {
@@ -178,6 +180,7 @@ class Backwards:
             nearest=notes.leaves(loss.uses or loss.nearest),
             layers=self._layers_at(site, loss.upstream & notes.parameters, roots),
             cuts=recorder.flow.describe(loss.cuts),
+            escapes=recorder.flow.describe(recorder.flow.escapes),
             switched=switched,
             forwarded=notes.leaves(recorder.flow.take_forwarded()),
             scopes=self._scopes.get(site, ()),

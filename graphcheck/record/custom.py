@@ -16,6 +16,8 @@ from graphcheck.record.saves import Save
 if TYPE_CHECKING:
     from graphcheck.record.recorder import Recorder
 
+__tracebackhide__ = True  # from pytest
+
 
 class CustomFunctions:
     def __init__(self, recorder: Recorder) -> None:

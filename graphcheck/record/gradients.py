@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal
 
 import torch
@@ -75,8 +74,9 @@ class Gradients:
 
     def sweep(self, mask: Mask, *, measure: Mask) -> dict[Mask, float]:
         """Report the gradients in `mask` that were cleared unseen, and give the magnitudes of those in `measure`."""
-        found = {note.bit: tensor.grad for note, tensor in self._alive(mask)}
-        filled = {bit: gradient for bit, gradient in found.items() if gradient is not None}
+        if not mask:
+            return {}
+        filled = {bit: gradient for bit, tensor in self._alive(mask) if (gradient := tensor.grad) is not None}
         measured = {bit: gradient for bit, gradient in filled.items() if bit & measure}
         magnitudes = dict(zip(measured, values.magnitudes(list(measured.values())), strict=True))
         # A fresh gradient of zeros is still there: a loss with a weight of zero has left it, and will leave more.
@@ -86,7 +86,7 @@ class Gradients:
         return magnitudes
 
     def stamp(self, mask: Mask) -> Stamps:
-        return {note.bit: _stamp(tensor.grad) for note, tensor in self._alive(mask)}
+        return {bit: _stamp(tensor.grad) for bit, tensor in self._alive(mask)}
 
     def deposit(self, backward: Backward, before: Stamps) -> None:
         """Report the leaves whose `.grad` has changed since `before`, and bring that up to date."""
@@ -103,16 +103,16 @@ class Gradients:
     def look_at_strays(self, owned: Mask) -> None:
         """A parameter in no optimizer may be trained by hand. Its values tell, at ever longer intervals."""
         unchanged = changed = 0
-        for note, tensor in self._alive(self._deposited & ~owned & ~self._changed_strays):
-            first, looks = self._stray_sums.get(note.bit, (None, 0))
+        for bit, tensor in self._alive(self._deposited & ~owned & ~self._changed_strays):
+            first, looks = self._stray_sums.get(bit, (None, 0))
             if not looks:
                 first = values.checksum(tensor)
             elif looks < 8 or looks.bit_count() == 1:
                 if first is not None and values.checksum(tensor) == first:
-                    unchanged |= note.bit
+                    unchanged |= bit
                 else:
-                    changed |= note.bit
-            self._stray_sums[note.bit] = first, looks + 1
+                    changed |= bit
+            self._stray_sums[bit] = first, looks + 1
         self._changed_strays |= changed
         if unchanged or changed:
             self.recorder.emit(Strays(self.notes.leaves(unchanged), self.notes.leaves(changed)))
@@ -170,26 +170,24 @@ class Gradients:
     def _owner_of(self, tensor: torch.Tensor) -> Mask:
         """The leaf whose `.grad` this tensor is, or is an alias of."""
         if self._addresses is None:
-            gradients = ((note.bit, leaf.grad) for note, leaf in self._alive(self._deposited))
+            gradients = ((bit, leaf.grad) for bit, leaf in self._alive(self._deposited))
             self._addresses = {_address(gradient): bit for bit, gradient in gradients if gradient is not None}
         address = _address(tensor)
-        for note, leaf in self._alive(self._addresses.get(address, 0)):
+        for bit, leaf in self._alive(self._addresses.get(address, 0)):
             if leaf.grad is not None and _address(leaf.grad) == address and leaf.grad.numel() == tensor.numel():
-                return note.bit
+                return bit
         return 0
 
     def _owners_within(self, buffer: torch.Tensor) -> Mask:
         """The leaves whose `.grad` is a part of one flat buffer."""
         if (storage := values.storage_of(buffer)) is None:
             return 0
-        gradients = ((note.bit, leaf.grad) for note, leaf in self._alive(self.holding) if leaf.grad is not None)
+        gradients = ((bit, leaf.grad) for bit, leaf in self._alive(self.holding) if leaf.grad is not None)
         inside = ((bit, gradient) for bit, gradient in gradients if values.storage_of(gradient) is storage)
         return sum(bit for bit, gradient in inside if Region.of(buffer).contains(Region.of(gradient)))
 
-    def _alive(self, mask: Mask) -> Iterator[tuple[Note, torch.Tensor]]:
-        for note in self.notes.each(mask):
-            if (tensor := note()) is not None and tensor.is_leaf:
-                yield note, tensor
+    def _alive(self, mask: Mask) -> list[tuple[Mask, torch.Tensor]]:
+        return [(note.bit, t) for note in self.notes.each(mask) if (t := note()) is not None and t.is_leaf]
 
 
 def _is_everything(index: object) -> bool:

@@ -18,6 +18,8 @@ from graphcheck.record.torch_api import transforms_active, without_torch_functio
 if TYPE_CHECKING:
     from graphcheck.record.recorder import Recorder, Rewrite
 
+__tracebackhide__ = True  # from pytest
+
 _INERT, _OP = Role.INERT, Role.OP
 
 
@@ -68,7 +70,7 @@ class Mode(TorchFunctionMode):
                 if thread.segments or recorder.backwards.running:
                     recorder.replays.saw(op, inputs, targets or [], args, kwargs)
                 if targets:
-                    writing = recorder.writes.begin(op, targets, args)
+                    writing = recorder.writes.begin(op, targets, args, has_operands=len(inputs) > 1)
         except Exception:
             recorder.fault()
         outer, thread.call = thread.call, (op, () if targets else inputs, targets)
@@ -94,7 +96,7 @@ class Mode(TorchFunctionMode):
                 if kwargs and kwargs.get("requires_grad") and outputs:
                     recorder.notes.of_leaf(outputs[0]).made_at = stacks.capture()
                 if thread.segments:
-                    recorder.replays.made(outputs)
+                    recorder.replays.made(outputs, inputs)
                 if op.uses & recorder.casts.suspects:
                     recorder.casts.check(op, outputs)
         except Exception:
@@ -118,6 +120,8 @@ class Mode(TorchFunctionMode):
         recorder, role = self.recorder, function.role
         if role is Role.SETS_GRAD_MODE:
             recorder.thread.no_grad_cuts = set()
+            if not args[0] and torch.is_grad_enabled():
+                recorder.thread.grad_mode_set = stacks.capture()
             return func(*args, **kwargs)
         if role is Role.SETS_GRAD:
             with recorder.looking():

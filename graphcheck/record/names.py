@@ -24,7 +24,7 @@ class Named(NamedTuple):
     name: str
     shape: tuple[int, ...]
     leaf: Leaf | None
-    is_member: bool  # of a module
+    is_member: bool  # of a module or another object, and so no passing value
 
 
 class Names:
@@ -54,7 +54,7 @@ class Names:
             if note is not None and note.bit and note.leaf.name is None:
                 self._searched |= note.bit
                 note.leaf.name, note.leaf.shape = name, shape_of(tensor)
-                note.leaf.modules = tuple(Module(m.name, _count_trainable(m.value, sizes)) for m in modules)
+                note.leaf.modules = tuple(Module(m.name, _count_parameters(m.value, sizes)) for m in modules)
                 note.leaf.training = vars(modules[-1].value).get("training", True) if modules else True
         names = {id(variable.value): variable.name for variable in found}
         for key, tracked in unnamed.items():
@@ -78,7 +78,9 @@ class Names:
             return found
         if key not in self._passing:
             tensors = _tensors(_search_stack())
-            matches = (Named(name, shape_of(t), None, bool(m)) for t, name, m in tensors if _contains(t, storage, region))
+            matches = (
+                Named(name, shape_of(t), None, "." in name) for t, name, _ in tensors if _contains(t, storage, region)
+            )
             if (found := next(matches, None)) and found.is_member:
                 return self._members.setdefault(storage, {}).setdefault(region, found)
             self._passing[key] = found
@@ -143,10 +145,9 @@ def _parameters(module: torch.nn.Module) -> list[torch.Tensor]:
     return list(found.values())
 
 
-def _count_trainable(module: torch.nn.Module, cache: dict[int, int]) -> int:
+def _count_parameters(module: torch.nn.Module, cache: dict[int, int]) -> int:
     if id(module) not in cache:
-        parameters = _parameters(module)
-        cache[id(module)] = sum(parameter.requires_grad for parameter in parameters) or len(parameters)
+        cache[id(module)] = len(_parameters(module))
     return cache[id(module)]
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
-from functools import wraps
+from functools import lru_cache, wraps
 from typing import Any, TypeAlias
 
 import torch
@@ -72,12 +72,8 @@ class Notes:
             self.parameters |= note.bit
         return note
 
-    def each(self, mask: Mask) -> Iterator[Note]:
-        while mask:
-            bit = mask & -mask
-            mask ^= bit
-            if (note := self._by_bit.get(bit)) is not None:
-                yield note
+    def each(self, mask: Mask) -> list[Note]:
+        return [note for note in map(self._by_bit.get, _bits(mask)) if note is not None]
 
     def leaves(self, mask: Mask) -> Leaves:
         if mask not in self._sets:
@@ -118,6 +114,15 @@ class Notes:
             return {}
         self._by_bit.pop(note.bit, None)
         return vars(note)
+
+
+@lru_cache(maxsize=256)
+def _bits(mask: Mask) -> tuple[Mask, ...]:
+    bits = []
+    while mask:
+        bits.append(mask & -mask)
+        mask ^= bits[-1]
+    return tuple(bits)
 
 
 def shape_of(tensor: torch.Tensor) -> tuple[int, ...]:

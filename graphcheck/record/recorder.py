@@ -29,10 +29,10 @@ from graphcheck.record.reductions import Reductions
 from graphcheck.record.refusals import Refusals
 from graphcheck.record.replays import Replays, Segment
 from graphcheck.record.saves import Saves
+from graphcheck.record.stacks import Stack
 from graphcheck.record.steps import Stepping, Steps
 from graphcheck.record.writes import Writes
 from graphcheck.trace import Event, NewOptimizer, Remark
-
 
 # Functions whose calls are always shown, and what may replace those calls and any other that has keywords.
 Rewrite: TypeAlias = tuple[tuple[Any, ...], Callable[..., tuple[Any, tuple[Any, ...], Any]]]
@@ -58,6 +58,7 @@ class ThreadState(threading.local):
         self.unwatched = False
         self.their_hooks: list[tuple[object, Segment | None]] = []
         self.no_grad_cuts: set[object] = set()
+        self.grad_mode_set: Stack | None = None
 
 
 class Recorder:

@@ -18,6 +18,8 @@ from graphcheck.trace import Backward, FailedReduction, Site
 if TYPE_CHECKING:
     from graphcheck.record.recorder import Recorder
 
+__tracebackhide__ = True  # from pytest
+
 
 class Reducer:
     def __init__(self, site: Site, finds_unused: bool) -> None:

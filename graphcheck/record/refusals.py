@@ -70,8 +70,8 @@ class Refusals:
             missing = union(mask for mask in masks if not mask & reached)
             recorder.names.name_new(missing, inputs_too=True)
             unused = recorder.notes.leaves(missing)
-        escapes = recorder.flow.describe(recorder.flow.escapes)
-        recorder.emit(NoGraph(message, backward, unused, escapes, torch.is_grad_enabled()))
+        switch = None if torch.is_grad_enabled() else recorder.thread.grad_mode_set
+        recorder.emit(NoGraph(message, backward, unused, stacks.resolve(switch)))
 
     def write_failed(self, error: RuntimeError, op: Op, target: torch.Tensor) -> None:
         recorder, message = self.recorder, first_line(error)

@@ -109,10 +109,10 @@ class Replays:
                 self._check_values(run.playbacks[replay], node, read)
                 self._check_call(run.playbacks[replay], node, op, settings, read)
 
-    def made(self, outputs: list[torch.Tensor]) -> None:
-        keys = {id(storage) for tensor in outputs if (storage := storage_of(tensor)) is not None}
+    def made(self, outputs: list[torch.Tensor], inputs: list[torch.Tensor]) -> None:
+        keys = {id(storage_of(tensor)) for tensor in outputs} - {id(storage_of(tensor)) for tensor in inputs}
         for segment in self.recorder.thread.segments:
-            segment.inside |= keys - segment.outside
+            segment.inside |= keys
 
     def _log(self, segment: Segment, op: Op, tensor: torch.Tensor) -> Save | None:
         if (storage := storage_of(tensor)) is None or id(storage) in segment.inside:

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from graphcheck.record.recorder import Recorder
     from graphcheck.record.replays import Segment
 
+__tracebackhide__ = True  # from pytest
+
 
 class Save:
     """A tensor as one op saw it."""
@@ -46,11 +48,15 @@ class Save:
         self.op, self.version = op, version
 
     def place(self) -> tuple[torch.UntypedStorage, Region] | None:
+        if (storage := self.lies_in()) is None:
+            return None
+        region = self.region if self.tensor is None else Region.of(self.tensor)
+        return region and (storage, region)
+
+    def lies_in(self) -> torch.UntypedStorage | None:
         if self.tensor is not None:
-            storage = storage_of(self.tensor)
-            return None if storage is None else (storage, Region.of(self.tensor))
-        storage = self.storage() if self.storage else None
-        return None if storage is None or self.region is None else (storage, self.region)
+            return storage_of(self.tensor)
+        return self.storage() if self.storage else None
 
     def fingerprint(self, tensor: torch.Tensor | None = None) -> Fingerprint | None:
         """Of the saved bytes as they are now, or of a tensor that stands in for them."""
@@ -127,19 +133,23 @@ class Saves:
         self._enlist(save, tensor, call[2] if call else None)
         return save
 
-    def on(self, storage: torch.UntypedStorage) -> list[Save]:
+    def on(self, storage: torch.UntypedStorage, *, exempt_too: bool = True) -> list[Save]:
         """The live saves that lie in a storage."""
         self.sort()
         references = self._by_storage.get(id(storage))
         if not references:
             return []
-        found = [s for r in references if (s := r()) and (place := s.place()) and place[0] is storage]
-        references[:] = [weakref.ref(save) for save in found if not save.version_writer]
-        return found
+        # A save that is known to be stale has nothing more to learn.
+        references[:] = [r for r in references if (save := r()) and not save.version_writer]
+        saves = (save for r in references if (save := r()) and (exempt_too or not save.exempt))
+        return [save for save in saves if save.lies_in() is storage]
 
     def any_alive(self) -> bool:
         self.sort()
-        return bool(self._by_storage)
+        if any(r() for references in list(self._by_storage.values()) for r in references):
+            return True
+        self._by_storage.clear()
+        return False
 
     def alive(self) -> list[Save]:
         self.sort()
@@ -153,11 +163,9 @@ class Saves:
             return
         unsorted, self._unsorted = self._unsorted, []
         for reference in unsorted:
-            if (save := reference()) is not None:
-                storage = storage_of(save.tensor) if save.tensor is not None else save.storage and save.storage()
-                if storage is not None:
-                    self._by_storage.setdefault(id(storage), []).append(reference)
-                    self._prune_at -= 1
+            if (save := reference()) is not None and (storage := save.lies_in()) is not None:
+                self._by_storage.setdefault(id(storage), []).append(reference)
+                self._prune_at -= 1
         if self._prune_at < 0:
             living = {key: [r for r in references if r()] for key, references in list(self._by_storage.items())}
             self._by_storage = {key: references for key, references in living.items() if references}

@@ -45,7 +45,7 @@ class Stale(NamedTuple):
     def describe(self, recorder: Recorder) -> StaleRead:
         save = self.save
         place = save.place()
-        shape = place[1].shape if place else () if save.tensor is None else shape_of(save.tensor)
+        shape = shape_of(save.tensor) if save.tensor is not None else save.region.shape if save.region else ()
         key = save.op.stack, self.write.site, shape, self.node.name(), save.op.uses
         found = recorder.names.of_memory(*place, key) if place else None
         # A variable may hold an activation by chance; the expression that made it says more.

@@ -131,7 +131,7 @@ class Steps:
             recorder.names.name_new(tracked.mask)
             if not has_closure:
                 self._take_gradients(step)
-            step.writing = recorder.writes.begin(step.op, tensors, (), tracked.described)
+            step.writing = recorder.writes.begin_step(step.op, tensors, tracked.described)
             step.shards = ShardStep(recorder, tracked, tensors) if tracked.described.sharded else None
             recorder.thread.step = step
             # The step counts as one write to all its parameters, so its many small ops need not be seen.

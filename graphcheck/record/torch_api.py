@@ -30,6 +30,7 @@ for _path in ("torch.Tensor._version", "torch.Tensor._base", "torch.autograd.gra
 
 without_torch_function = _require("torch._C.DisableTorchFunction")
 without_torch_dispatch = _require("torch._C._DisableTorchDispatch")
+without_autograd = _require("torch._C._AutoDispatchBelowAutograd")
 transforms_active = _require("torch._C._are_functorch_transforms_active")
 has_storage = _require("torch._C._has_storage")
 current_node = _require("torch._C._current_autograd_node")

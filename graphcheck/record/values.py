@@ -91,16 +91,30 @@ def checksum(tensor: torch.Tensor) -> int | None:
 
 def magnitudes(tensors: list[torch.Tensor]) -> list[float]:
     """For each tensor: 0 if all of it is zero, NaN if some of it is not finite, and otherwise a positive number."""
-    plain = [_plain(tensor) for tensor in tensors]
+    plain = [tensor if _is_ordinary(tensor) else _plain(tensor) for tensor in tensors]
     readable = [tensor for tensor in plain if tensor is not None]
     if not readable:
         return [1.0] * len(plain)
-    with torch_api.without_torch_dispatch(), torch.no_grad():
+    with torch_api.without_torch_dispatch(), torch_api.without_autograd():
         norms = torch_api.gradient_norms(readable)
         if not readable[0].is_cpu and len({norm.device for norm in norms}) == 1:
             norms = list(torch.stack(norms).cpu())  # wait for the device once, not once a tensor
-        found = iter([_confirm(tensor, norm.item()) for tensor, norm in zip(readable, norms, strict=True)])
+        sizes = [norm.item() for norm in norms]
+        if not (all(sizes) and math.isfinite(sum(sizes))):
+            sizes = list(map(_confirm, readable, sizes))
+    if len(readable) == len(plain):
+        return sizes
+    found = iter(sizes)
     return [1.0 if tensor is None else next(found) for tensor in plain]
+
+
+def _is_ordinary(tensor: torch.Tensor) -> bool:
+    return (
+        type(tensor) is torch.Tensor
+        and tensor.dtype in _ARITHMETIC_FLOATS
+        and tensor.layout is torch.strided
+        and not (tensor.is_meta or tensor.is_nested)
+    )
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor | None:

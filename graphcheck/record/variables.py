@@ -1,4 +1,4 @@
-"""Finds the expressions by which running code reaches its modules, optimizers and tensors. It runs none of that code."""
+"""Finds the expressions by which running code reaches its objects, without running any of that code."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Variable(NamedTuple):
     value: Any
     code: str  # valid Python: `net.layers[0]`
     name: str  # as `named_parameters` spells it: `net.layers.0`
-    modules: tuple[Variable, ...] = ()  # those that it lies in, outermost first
+    modules: tuple[Variable, ...] = ()  # those that it is registered in, outermost first
 
 
 def search(roots: list[tuple[float, str, Any]]) -> Iterator[Variable]:
@@ -69,17 +69,17 @@ def _members(variable: Variable) -> Iterator[tuple[float, Variable]]:
         yield 0, Variable(attributes.get("optimizer", attributes.get("_optimizer")), code, name)
     for key, member in list(attributes.items()):
         if isinstance(key, str) and key not in _BOOKKEEPING:
-            yield 3 if key.startswith("_") else 1, Variable(member, f"{code}.{key}", f"{name}.{key}", modules)
+            yield 3 if key.startswith("_") else 1, Variable(member, f"{code}.{key}", f"{name}.{key}")
 
 
 def _items(variable: Variable) -> Iterator[tuple[float, Variable]]:
-    value, code, name, modules = variable
+    value, code, name, _ = variable
     base: Any = next(base for base in (dict, list, tuple, deque) if issubclass(type(value), base))
     items = dict.items(value) if base is dict else enumerate(base.__iter__(value))
     for key, item in list(islice(items, _MAX_ITEMS)):
         if type(key) in (str, int):
             index = f"[{json.dumps(key, ensure_ascii=False)}]"
-            yield 1, Variable(item, code + index, name + index, modules)
+            yield 1, Variable(item, code + index, name + index)
         elif issubclass(type(item), torch.optim.Optimizer):
             yield 1, Variable(item, "", f"{name}[...]")
 

@@ -46,31 +46,47 @@ class Writes:
     def install(self, undo: ExitStack) -> None:
         torch_api.patch(undo, "from_numpy", self._note_sharing)
 
-    def begin(self, op: Op, tensors: list[torch.Tensor], args: Args, optimizer: Optimizer | None = None) -> Writing:
-        recorder = self.recorder
-        if optimizer is None:
+    def begin(self, op: Op, tensors: list[torch.Tensor], args: Args, *, has_operands: bool) -> Writing | None:
+        """None if this op's write can hurt nothing, as nearly all cannot."""
+        recorder, updates_statistics = self.recorder, op.name == "batch_norm"
+        if not updates_statistics:
             recorder.gradients.writing(op.name, tensors, args)
-            optimizer = recorder.steps.stepping(tensors)
+        # An op can save an operand that is a view of its own target, and so make it stale.
+        may_hurt_itself = has_operands and not updates_statistics and torch.is_grad_enabled()
         targets = []
         for tensor in tensors:
-            if (storage := storage_of(tensor)) is None or tensor.is_inference():
-                continue
-            saves = recorder.saves.on(storage)
-            if saves and stacks.inside_fsdp():  # it frees and refills parameters with the same values
-                continue
-            overlapped = self._overlapped(saves, op, tensor, args) if saves else []
-            for save in overlapped:
-                save.before = save.before or save.fingerprint()
-            maker = op_of(tensor if tensor._base is None else tensor._base) if saves else None
-            made_at = maker.stack if maker and maker.name != "__setitem__" else None
-            targets.append(Target(tensor, storage, tensor._version, made_at, overlapped))
-        return Writing(op, targets, optimizer, recorder.casts.before_write(tensors))
+            if (storage := storage_of(tensor)) is not None:
+                saves = recorder.saves.on(storage, exempt_too=not updates_statistics)
+                if (saves or may_hurt_itself) and (target := self._prepare(op, tensor, storage, saves, args)):
+                    targets.append(target)
+        casts = recorder.casts.before_write(tensors)
+        return Writing(op, targets, recorder.steps.stepping(tensors), casts) if targets or casts else None
+
+    def begin_step(self, op: Op, tensors: list[torch.Tensor], optimizer: Optimizer) -> Writing:
+        targets = []
+        for tensor in tensors if self.recorder.saves.any_alive() else ():
+            if (storage := storage_of(tensor)) is not None and (saves := self.recorder.saves.on(storage)):
+                targets.append(self._prepare(op, tensor, storage, saves, ()))
+        return Writing(op, list(filter(None, targets)), optimizer, self.recorder.casts.before_write(tensors))
+
+    def _prepare(
+        self, op: Op, tensor: torch.Tensor, storage: torch.UntypedStorage, saves: list[Save], args: Args
+    ) -> Target | None:
+        if tensor.is_inference() or (saves and stacks.inside_fsdp()):  # FSDP frees and refills, with the same values
+            return None
+        if not saves:
+            return Target(tensor, storage, tensor._version, None, [])
+        overlapped = self._overlapped(saves, op, tensor, args)
+        for save in overlapped:
+            save.before = save.before or save.fingerprint()
+        maker = op_of(tensor if tensor._base is None else tensor._base)
+        made_at = maker.stack if maker and maker.name != "__setitem__" else None
+        return Target(tensor, storage, tensor._version, made_at, overlapped)
 
     def end(self, writing: Writing) -> None:
         op = writing.op
         for target in writing.targets:
             bumped = target.tensor._version != target.version
-            # An op can save a view of its own target, and so make it stale.
             looked_again = self.recorder.saves.on(target.storage) if bumped else []
             for save in {*looked_again, *target.overlapped}:
                 checked = save.holding == "saved" and save.tensor is not None

@@ -52,13 +52,17 @@ def report(result: Result, *, verbose: bool = False) -> Iterator[Text]:
 
 
 def findings(found: Sequence[Finding]) -> Iterator[Text]:
+    for together in by_cause(found):
+        yield from _block(together)
+        yield line()
+
+
+def by_cause(found: Sequence[Finding]) -> list[list[Finding]]:
     """Those of one cause are shown together."""
     causes: dict[object, list[Finding]] = {}
     for finding in found:
         causes.setdefault((finding.rule, finding.blame, finding.optimizer, finding.severity), []).append(finding)
-    for together in causes.values():
-        yield from _block(together)
-        yield line()
+    return list(causes.values())
 
 
 def _block(together: list[Finding]) -> Iterator[Text]:
@@ -80,7 +84,7 @@ def _block(together: list[Finding]) -> Iterator[Text]:
         if first.ranks
         else []
     )
-    for note in dict.fromkeys([*(note for finding in together for note in finding.notes), *ranks]):
+    for note in dict.fromkeys([*first.notes, *ranks]):
         yield line((f"{'':{width}} = ", _GUTTER), ("note", "bold"), f": {note}")
     for fix in fixes:
         is_alternative = fix in first.fixes[1:]

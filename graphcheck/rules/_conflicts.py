@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 
-from graphcheck import phrases
+from graphcheck import phrases, source
 from graphcheck.analysis import Analysis
 from graphcheck.analysis.overwrites import Conflict
 from graphcheck.findings import Finding, Fix, Label, Tensor
 from graphcheck.rules._rule import BACKWARD, labels
-from graphcheck.trace import Backward, GradientAccess, Leaves, Optimizer, StaleRead, Write
+from graphcheck.trace import Backward, GradientAccess, Leaves, Optimizer, StaleRead, Step, Write
 
 VERSION_ERROR = "one of the variables needed for gradient computation has been modified by an inplace operation"
 
@@ -34,7 +35,7 @@ class Case:
     @cached_property
     def reads(self) -> list[StaleRead]:
         """One for each tensor; first the one that PyTorch would raise on."""
-        reads = sorted((read for conflict in self.conflicts for read in conflict.reads), key=lambda r: not r.raises)
+        reads = sorted((read for conflict in self.conflicts for read in conflict.reads), key=_prominence)
         distinct: dict[object, StaleRead] = {}
         for read in reads:
             distinct.setdefault(read.name or (read.made_at or read.saved_at).span, read)
@@ -54,26 +55,26 @@ class Case:
         return f"{optimizer.name}.step()" if optimizer else phrases.code(self.write.site.span)
 
     @cached_property
-    def trainer(self) -> Optimizer | None:
-        """The optimizer that this backward is for."""
-        ledger, reaches = self.analysis.ledger, self.backward.reaches
-        candidates = ledger.appliers(self.backward.site) or [o for o in ledger.accounts if o.parameters & reaches]
+    def trainers(self) -> list[Optimizer]:
+        """The optimizers that this backward is for: those that step next, or were cleared just before it."""
+        ledger, backward = self.analysis.ledger, self.backward
+        appliers = ledger.appliers(backward.site)
+        later = (call for call in self.analysis.history.timeline if getattr(call, "clock", 0) > backward.clock)
+        following = takewhile(lambda call: not isinstance(call, Backward), later)
+        if stepping := [call.optimizer for call in following if isinstance(call, Step) and call.optimizer in appliers]:
+            return stepping
+        candidates = appliers or [optimizer for optimizer in ledger.accounts if optimizer.parameters & backward.reaches]
         others = [optimizer for optimizer in candidates if optimizer is not self.write.optimizer] or candidates
         clears = [c.leaves for c in self.conflicts[0].between if isinstance(c, GradientAccess) and c.action == "clear"]
-        cleared = [optimizer for optimizer in others if any(leaves & optimizer.parameters for leaves in clears)]
-        choice = cleared or others
-        if len(choice) > 1:  # the first to step after it, if the run got that far
-            later = [call for call in self.analysis.history.timeline if getattr(call, "clock", 0) > self.backward.clock]
-            return next((o for call in later for o in choice if getattr(call, "optimizer", None) is o), None)
-        return choice[0] if choice else None
+        return [optimizer for optimizer in others if any(leaves & optimizer.parameters for leaves in clears)] or others
 
     @cached_property
     def wanted(self) -> Leaves:
         """The leaves whose gradient this backward is run for."""
         if self.backward.inputs is not None:
             return self.backward.inputs
-        if self.trainer:
-            return self.trainer.parameters
+        if self.trainers:
+            return frozenset().union(*(optimizer.parameters for optimizer in self.trainers))
         parameters = frozenset(leaf for leaf in self.backward.reaches if leaf.is_parameter)
         return parameters - (self.write.optimizer.parameters if self.write.optimizer else set()) or parameters
 
@@ -117,7 +118,9 @@ class Case:
     def overwrite(self, rule: str, message: str, notes: list[str], fixes: list[Fix]) -> Finding:
         """The finding for a tensor that a graph had saved."""
         first, write = self.first, self.write
-        saves = f"saves {self.subject}" + (f" at version {first.saved_version}" if first.raises else "")
+        is_own_result = first.made_at and first.made_at.span == first.saved_at.parting_from(write.site)
+        subject = f"its result {phrases.shape(first.shape)}" if is_own_result else self.subject
+        saves = f"saves {subject}" + (f" at version {first.saved_version}" if first.raises else "")
         if write.seen:
             writes = "overwrites it" + (f" (now version {first.version})" if first.raises else "") + self.others
         elif first.raises or write.op in ("", "foreign"):
@@ -133,9 +136,11 @@ class Case:
 
     @property
     def subject(self) -> str:
-        first = self.first
-        name = f"the result of {name_of(first)}" if first.made_at else first.name or "a tensor"
-        return f"{name} {phrases.shape(first.shape)}"
+        return f"{self.name} {phrases.shape(self.first.shape)}"
+
+    @property
+    def name(self) -> str:
+        return f"the result of {name_of(self.first)}" if self.first.made_at else name_of(self.first) or "a tensor"
 
     @property
     def others(self) -> str:
@@ -156,10 +161,14 @@ def cases(analysis: Analysis, belongs: Callable[[Conflict], bool]) -> Iterator[C
     return (Case(analysis, tuple(conflicts)) for conflicts in by_lines.values())
 
 
+def _prominence(read: StaleRead) -> tuple[bool, bool]:
+    return not read.raises, not read.raises and len(read.shape) < 2
+
+
 def name_of(read: StaleRead) -> str | None:
     if read.made_at:
         return f"{phrases.code(read.made_at.span)} ({phrases.line(read.made_at.span, read.write.site.span)})"
-    return read.name
+    return read.name or (source.written_name(read.write.site.span) if read.write.seen else None)
 
 
 def _why_silent(read: StaleRead) -> str:

@@ -6,7 +6,7 @@ import ast
 
 from graphcheck import phrases, source
 from graphcheck.findings import Fix
-from graphcheck.trace import Cut, Site, Span
+from graphcheck.trace import Backward, Cut, Site, Span
 
 _ADVICE = {
     "no_grad": ("leave-no-grad", "run this forward outside no_grad"),
@@ -14,17 +14,13 @@ _ADVICE = {
         "non-reentrant",
         "pass use_reentrant=False: a reentrant checkpoint needs an input that requires grad",
     ),
+    "grad_mode": ("leave-no-grad", "switch gradients on again before training, or use a `with` block"),
     "frozen": ("unfreeze", "set requires_grad=True on the parameters to train, before the forward"),
     "detach": ("keep-graph", "drop this detach, or detach only the copy that must not train them"),
     "data": ("keep-graph", "use the tensor itself, not its .data"),
 }
 _ESCAPES = ("item", "tolist", "numpy", "__array__", "__float__", "__int__", "tensor", "as_tensor", "new_tensor")
 _CHOICES = ("argmax", "argmin", "max", "min", "argsort", "topk", "sort", "multinomial")
-
-
-def is_real(cut: Cut) -> bool:
-    """Whether it can be the reason for a missing gradient, unlike a copy of the weights that is made on purpose."""
-    return cut.site is not None and bool(cut.leaves)
 
 
 def blamed(cut: Cut) -> Site:
@@ -38,13 +34,11 @@ def blamed(cut: Cut) -> Site:
 
 
 def _in_no_grad(span: Span) -> bool:
-    for node in source.enclosing(span):
-        switches: list[ast.AST] = [*getattr(node, "items", ()), *getattr(node, "decorator_list", ())]
-        if any(
-            word in ast.unparse(switch) for switch in switches for word in ("no_grad", "inference_mode", "set_grad")
-        ):
-            return True
-    return False
+    nodes = source.enclosing(span)
+    switches = [item.context_expr for node in nodes for item in getattr(node, "items", ())]
+    switches += [decorator for node in nodes for decorator in getattr(node, "decorator_list", ())]
+    names = [ast.unparse(getattr(switch, "func", switch)) for switch in switches]
+    return any(name.endswith(("no_grad", "inference_mode", "set_grad_enabled")) for name in names)
 
 
 def effect(cut: Cut) -> str:
@@ -52,6 +46,7 @@ def effect(cut: Cut) -> str:
     return {
         "no_grad": f"runs {networks} with gradients switched off",
         "checkpoint": f"has no input that requires grad, so it records nothing for {networks}",
+        "grad_mode": "switches gradients off, and they are still off",
         "frozen": f"freezes {networks}",
     }.get(cut.kind, f"cuts the graph here, so that nothing leads back to {networks}")
 
@@ -64,26 +59,47 @@ def advice(cut: Cut) -> Fix:
     if cut.kind in _CHOICES:
         return Fix(
             "soften",
-            f"the indices of {cut.kind} have no gradient: use probabilities in the loss, from softmax or gumbel_softmax",
+            f"the indices of {cut.kind} have no gradient: use probabilities in the "
+            "loss, from softmax or gumbel_softmax",
         )
     return Fix(
         "soften",
-        f"the result of {cut.kind.strip('_')} has no gradient: use a smooth function in the loss, such as sigmoid for a threshold",
+        f"the result of {cut.kind.strip('_')} has no gradient: use a smooth function in the "
+        "loss, such as sigmoid for a threshold",
     )
 
 
-def traced(cuts: tuple[Cut, ...], escapes: tuple[Cut, ...]) -> list[Cut]:
-    """The cuts, with each tensor that was rebuilt from plain values traced to where those values left torch."""
-    found = [cut for cut in cuts if is_real(cut)]
-    for cut in cuts:
-        for frame in cut.site.frames[:2] if cut.kind == "rebuilt" and cut.site else ():
-            feeding = [source.span_of(statement, frame.file) for statement in source.statements_feeding(frame)]
-            if sources := [escape for escape in escapes if escape.site and _within(escape.site, feeding, cut.site)]:
-                found += sources
-                break
-    return found
+def likeliest_first(cuts: list[Cut]) -> list[Cut]:
+    """A target is cut on purpose, nearly always by detach or no_grad, so any other kind of cut comes first."""
+    return sorted(cuts, key=lambda cut: cut.kind in ("detach", "no_grad"))
 
 
-def _within(site: Site, statements: list[Span], rebuilt: Site | None) -> bool:
-    own = [frame for frame in site.frames if frame is site.span or not rebuilt or frame not in rebuilt.frames]
-    return any(s.file == frame.file and s.line <= frame.line <= s.end_line for frame in own for s in statements)
+def reaching(backward: Backward) -> list[Cut]:
+    """The cuts on the way to a loss. Where a value went through Python or NumPy, the source shows its way."""
+    found = [cut for cut in backward.cuts if cut.site and cut.leaves]
+    ends = [cut.site for cut in backward.cuts if cut.kind == "rebuilt" and cut.site]
+    if not any(leaf.is_parameter for leaf in backward.reaches) and all(cut.kind == "frozen" for cut in found):
+        ends.append(backward.site)
+    return found + [cut for cut in backward.escapes if cut.site and any(_feeds(cut.site, end) for end in ends)]
+
+
+def _feeds(start: Site, end: Site) -> bool:
+    """Whether variables and return values lead from one call to the other."""
+    for frame in start.frames:
+        function = source.function_at(frame)
+        for index, goal in enumerate(end.frames):
+            if goal.file == frame.file and source.function_at(goal) is function:
+                arrives = all(map(_uses_an_argument, end.frames[:index]))
+                return arrives and source.statement_at(frame) in source.statements_feeding(goal)
+        returns = [node for node in ast.walk(function) if isinstance(node, ast.Return)] if function else []
+        feeding = [s for node in returns for s in source.statements_feeding(source.span_of(node, frame.file))]
+        if source.statement_at(frame) not in feeding:
+            return False
+    return False
+
+
+def _uses_an_argument(span: Span) -> bool:
+    function = source.function_at(span)
+    arguments = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)} if function else set()
+    names = (node for statement in source.statements_feeding(span) for node in ast.walk(statement))
+    return any(isinstance(node, ast.Name) and node.id in arguments - {"self"} for node in names)

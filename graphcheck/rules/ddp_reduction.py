@@ -48,7 +48,8 @@ def _never_marked(event: FailedReduction, names: str) -> tuple[str, list[str], l
         return (
             message,
             [
-                "find_unused_parameters=True looks at what forward returns, and they lead to an output that the loss ignores"
+                "find_unused_parameters=True looks at what forward returns, and they lead "
+                "to an output that the loss ignores"
             ],
             [use],
         )

@@ -1,8 +1,9 @@
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterator
 
-from graphcheck import phrases
+from graphcheck import phrases, source
 from graphcheck.analysis import Analysis
 from graphcheck.findings import Finding, Fix, Label
 from graphcheck.rules import _cuts
@@ -19,7 +20,9 @@ def check(analysis: Analysis) -> Iterator[Finding]:
     backward, loss = event.backward, phrases.loss(event.backward.site)
     trained: Leaves = frozenset().union(*(optimizer.parameters for optimizer in analysis.ledger.accounts))
     wanted = event.unused or backward.inputs or trained
-    causes = _causes(_cuts.traced(backward.cuts, event.escapes), wanted)
+    causes = _causes(_cuts.reaching(backward), wanted)
+    if (switch := event.switched_off_at) and isinstance(source.statement_at(switch.span), ast.Expr):
+        causes = [cut._replace(kind="grad_mode", site=switch) for cut in causes if cut.kind == "no_grad"][:1] or causes
 
     problem = f"does not depend on {phrases.networks(event.unused)}" if event.unused else "has no graph"
     wrong_fix = (
@@ -39,7 +42,7 @@ def check(analysis: Analysis) -> Iterator[Finding]:
         fixes = [_cuts.advice(cut) for cut in causes[:_MAX_SHOWN]]
     else:
         blame, message = backward.site, f"{loss} {problem}, and graphcheck cannot tell which line is the cause"
-        candidates = {cut.site.span: cut for cut in event.escapes if cut.site and cut.leaves}
+        candidates = {cut.site.span: cut for cut in backward.escapes if cut.site and cut.leaves}
         marks += [Label(span, "candidate: a value leaves PyTorch here") for span in list(candidates)[-_MAX_SHOWN:]]
         marks += labels(backward.site, "finds no way back", primary=True, calls=BACKWARD)
         fixes = [
@@ -73,8 +76,7 @@ def _causes(cuts: list[Cut], wanted: Leaves) -> list[Cut]:
     candidates = relevant or cuts
     chosen = [cut for cut in candidates if cut.kind != "frozen"] or candidates
     by_line: dict[object, Cut] = {}
-    # A target is cut on purpose, nearly always by detach or no_grad, so any other kind of cut comes first.
-    for cut in sorted(chosen, key=lambda cut: cut.kind in ("detach", "no_grad")):
+    for cut in _cuts.likeliest_first(chosen):
         line = _cuts.blamed(cut).span[:2]
         first = by_line.setdefault(line, cut)
         by_line[line] = first._replace(leaves=first.leaves | cut.leaves)

@@ -29,7 +29,7 @@ def check(analysis: Analysis) -> Iterator[Finding]:
     fixes = [Fix("clone", f"clone {target} first, and write into the clone")]
     if rewritten := out_of_place(event.site, event.op):
         fixes.insert(0, Fix("out-of-place", rewritten))
-    notes = ["cloning the right-hand side does not help"]
+    notes = ["cloning the right-hand side does not help"] if event.op.startswith("__") else []
     if event.leaf and event.leaf.is_parameter:
         fixes.insert(
             0, Fix("no-grad", f"if this is meant to update {phrases.leaf(event.leaf)}, do it under torch.no_grad()")

@@ -23,7 +23,7 @@ def _finding(event: FreedGraph, step: Step | None) -> Finding:
     forward = phrases.line(entered.span, backward.site.span) if entered else "that forward"
     if step:
         notes.append(
-            f"retain_graph=True would only trade this for another error: {step.optimizer.name}.step() has changed the weights of that graph"
+            f"retain_graph=True is no fix: {step.optimizer.name}.step() has since changed the weights behind that graph"
         )
 
     if freer is None or entered is None:
@@ -60,7 +60,8 @@ def _finding(event: FreedGraph, step: Step | None) -> Finding:
         fixes = [
             Fix(
                 "detach",
-                f"if {phrases.loss(freer.site)} should not train {phrases.networks(event.leads_to)}, give it a detached result of {forward}",
+                f"if {phrases.loss(freer.site)} should not train {phrases.networks(event.leads_to)}, "
+                f"give it a detached result of {forward}",
             ),
             Fix("redo-forward", f"run the forward of {forward} again for {phrases.loss(backward.site)}"),
         ]

@@ -22,7 +22,9 @@ def check(analysis: Analysis) -> Iterator[Finding]:
         yield Finding(
             rule=RULE.name,
             severity="error" if total else "warning",
-            message=f"{clearing} throws away the gradient of {phrases.loss(backward.site)} before {name}.step() applies it",
+            message=(
+                f"{clearing} throws away the gradient of {phrases.loss(backward.site)} before {name}.step() applies it"
+            ),
             blame=blame.span,
             use=backward.site.span,
             count=counted.count,

@@ -17,7 +17,7 @@ def check(analysis: Analysis) -> Iterator[Finding]:
     name = holder.name.rpartition("[")[0] if holder.name and holder.name.endswith("]") else holder.name
     blame = _append_to(name, holder) or holder.site.span
     gain = round((lifetimes.old_ops[-1] - lifetimes.old_ops[0]) / 3)
-    held = f"{holder.saved_bytes:,} bytes of saved tensors" if holder.saved_bytes else "no saved tensors, only nodes"
+    held = f"{holder.saved_bytes:,} bytes of saved tensors" if holder.saved_bytes else "only their nodes"
     yield Finding(
         rule=RULE.name,
         severity="warning",
@@ -28,7 +28,7 @@ def check(analysis: Analysis) -> Iterator[Finding]:
         ),
         labels=(Label(blame, f"holds on to about {phrases.plural(gain, 'more op')} with every step", primary=True),),
         notes=(
-            f"the old graphs held {held} when this was measured",
+            f"when this was measured, the old graphs held {held}",
             "if it is emptied later, or has a maximum length, memory grows only until then",
         ),
         sites=(holder.site, None),

@@ -12,15 +12,11 @@ from graphcheck.rules._writes import out_of_place
 
 def check(analysis: Analysis) -> Iterator[Finding]:
     for case in cases(analysis, lambda conflict: conflict.holding == "saved" and not conflict.write.optimizer):
-        what = case.first.name or "a tensor"
-        message = (
-            f"{case.writing} overwrites {what}{',' if case.first.name else ''} {'which' if case.first.name else 'that'}"
-        )
-        if not case.write.seen:
-            message = f"{what} is overwritten from outside PyTorch's sight while"
-        needs = "still needs" if case.write.seen else "still needs it"
-        notes, fixes = advise(case)
-        yield case.overwrite(RULE.name, f"{message} {case.needing} {needs}", notes, fixes)
+        if case.write.seen:
+            message = f"{case.writing} overwrites {case.name}, which {case.needing} still needs"
+        else:
+            message = f"a write that graphcheck cannot see changes {case.name}, which {case.needing} still needs"
+        yield case.overwrite(RULE.name, message, *advise(case))
 
 
 def advise(case: Case) -> tuple[list[str], list[Fix]]:
@@ -47,7 +43,12 @@ def advise(case: Case) -> tuple[list[str], list[Fix]]:
     if write.op.startswith("embedding"):
         return ["with max_norm, a lookup rescales the rows of the weight in place", no_copy], [clone]
     if first.leaf or write.op == "data.__set__":
-        return ["writing through .data only hides the error"] if first.raises else [], [move, clone]
+        notes = ["writing through .data only hides the error"] if first.raises else []
+        if first.leaf in case.backward.reaches and case.backward.inputs is None and not case.trainers:
+            notes.append(
+                "if this write is an update from .grad, also keep that backward from adding to it, with inputs="
+            )
+        return notes, [move, clone]
     if rewritten := out_of_place(write.site, write.op):
         target = Fix(
             "clone", "if other code relies on seeing this write, keep it, and clone the tensor where it is saved"

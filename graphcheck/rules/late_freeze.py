@@ -23,7 +23,10 @@ def check(analysis: Analysis) -> Iterator[Finding]:
         yield Finding(
             rule=RULE.name,
             severity="error",
-            message=f"requires_grad is switched between forward and backward, so {step.optimizer.name} never trains {networks}",
+            message=(
+                "requires_grad is switched between forward and backward, so "
+                f"{step.optimizer.name} never trains {networks}"
+            ),
             blame=blame.span,
             use=backward.site.span,
             count=count,
@@ -32,7 +35,8 @@ def check(analysis: Analysis) -> Iterator[Finding]:
             fixes=(
                 Fix(
                     "reorder",
-                    "set requires_grad before the forward, and leave it until after the backward; to choose what a loss trains, pass inputs= instead",
+                    "set requires_grad before the forward, and leave it until after the backward; to "
+                    "choose what a loss trains, pass inputs= instead",
                 ),
             ),
             labels=(

@@ -27,12 +27,11 @@ def check(analysis: Analysis) -> Iterator[Finding]:
 
 def _judge(ledger: Ledger, account: Account, starved: Leaves, *, whole: bool) -> Finding | None:
     assert account.last_step is not None
-    cuts = [(cut, call) for cut, call in account.cuts.values() if cut.leaves & starved and _cuts.is_real(cut)]
     # Of several backward calls, the one for this optimizer is the last before its step.
-    cuts = [(cut, call) for cut, call in sorted(cuts, key=lambda pair: -pair[1].clock) if cut.kind != "frozen"]
-    for cut, backward in cuts:
-        if whole or cut.kind == "checkpoint":
-            return _cut_off(account, cut._replace(leaves=cut.leaves & starved), backward)
+    for backward in sorted(account.cut_off.values(), key=lambda call: -call.clock):
+        for cut in _cuts.likeliest_first(_cuts.reaching(backward)):
+            if cut.leaves & starved and (cut.kind == "checkpoint" or (whole and cut.kind != "frozen")):
+                return _cut_off(account, cut._replace(leaves=cut.leaves & starved), backward)
     if not whole:
         return None
     name, step = account.optimizer.name, account.last_step
@@ -41,7 +40,7 @@ def _judge(ledger: Ledger, account: Account, starved: Leaves, *, whole: bool) ->
         blame = account.optimizer.created or step.site
         marks = [Label(blame.span, "takes parameters that the loss does not use", primary=True)]
         marks += labels(step.site, "changes nothing", calls=STEP)
-        message = f"{name} holds other parameters than those that get gradient, which are {phrases.networks(strays)}"
+        message = f"the gradient goes to {phrases.networks(strays)}, but {name} holds other parameters"
         fix = Fix(
             "rebuild-optimizer", f"create {name} from the model that runs, after its parameters were replaced or moved"
         )

@@ -22,7 +22,8 @@ def check(analysis: Analysis) -> Iterator[Finding]:
             fixes = [
                 Fix(
                     "bind",
-                    "pass the checkpoint all that it depends on as arguments, and change no mode or attribute of its modules until after the backward",
+                    "pass the checkpoint all that it depends on as arguments, and change no mode or "
+                    "attribute of its modules until after the backward",
                 )
             ]
         else:

@@ -36,10 +36,11 @@ def advise(case: Case) -> tuple[list[str], list[Fix]]:
         return ["a clone does not help: it keeps the link to the old graph"], [
             Fix(
                 "detach",
-                f"detach what {forward} hands on to later iterations (each member, if it is a tuple), and drop retain_graph=True",
+                f"detach what {forward} hands on to later iterations (each member, if it is a "
+                "tuple), and drop retain_graph=True",
             )
         ]
-    if case.first.retained_by and case.first.retained_by.site == case.write.site:
+    if (earlier := case.first.retained_by) and earlier.site.span in case.write.site.frames[1:]:
         return ["this step runs from a hook, inside the earlier backward"], [
             Fix(
                 "reorder",
@@ -58,9 +59,13 @@ def advise(case: Case) -> tuple[list[str], list[Fix]]:
     if not backward.accumulates:
         return [], [Fix("reorder", f"move {case.writing} after {case.needing}"), redo]
     if shared:
-        early = f"take the gradient of {loss} with torch.autograd.grad before {case.writing}, and assign it to .grad where its backward is now"
+        early = (
+            f"take the gradient of {loss} with torch.autograd.grad before {case.writing}, and assign "
+            "it to .grad where its backward is now"
+        )
         return [
-            f"both losses train {phrases.networks(shared)}, so moving the step would mix their gradients, or lose one to zero_grad()"
+            f"both losses train {phrases.networks(shared)}, so moving the step would mix their "
+            "gradients, or lose one to zero_grad()"
         ], [Fix("early-gradient", early), redo]
     confined = backward.inputs is not None
     notes = [] if confined else [f"moving the step alone would add the gradient of {loss} to {stepped}"]

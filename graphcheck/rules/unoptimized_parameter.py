@@ -34,7 +34,10 @@ def check(analysis: Analysis) -> Iterator[Finding]:
         yield Finding(
             rule=RULE.name,
             severity="warning" if training else "note",
-            message=f"no optimizer updates {networks}, though {'it gets' if len(phrases.groups(leaves)) == 1 else 'they get'} gradient",
+            message=(
+                f"no optimizer updates {networks}, though "
+                f"{'it gets' if len(phrases.groups(leaves)) == 1 else 'they get'} gradient"
+            ),
             blame=blame.span,
             optimizer=optimizer.name,
             tensors=tensors(leaves),

@@ -75,7 +75,8 @@ def _remarks(ending: Ending, crash: str) -> list[str]:
         remarks.append("there is no CUDA device, so what the script put on one ran on the CPU")
     if ending.channel.senders("uncompiled"):
         remarks.append(
-            "torch.compile was switched off, so errors that only compiled code has were not seen (--compile keeps it on)"
+            "torch.compile was switched off, so errors that only compiled code has were "
+            "not seen (--compile keeps it on)"
         )
     if ending.protection:
         remarks += _protection_remarks(ending.protection, crash)
@@ -89,7 +90,10 @@ def _protection_remarks(protection: Protection, crash: str) -> list[str]:
     paths = phrases.listed(map(source.shown_path, protection.held_back))
     remarks = [f"held back writes to {paths} ({level})" if paths else f"no writes to hold back ({level})"]
     if protection.commands and not protection.kernel_enforced:
-        remarks.append(f"the script ran {phrases.listed(command.split()[0] for command in protection.commands)}, which may have changed real files")
+        remarks.append(
+            "the script ran "
+            f"{phrases.listed(command.split()[0] for command in protection.commands)}, which may have changed real files"
+        )
     if "Permission denied" in crash or "PermissionError" in crash:
         remarks.append("if a blocked write caused the crash, allow it with --writable DIR or --allow-writes")
     return remarks

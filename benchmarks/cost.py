@@ -1,0 +1,97 @@
+"""What graphcheck costs, as ratios to plain PyTorch. The variants take turns, so that noise hits them alike."""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from graphcheck import rules
+
+HERE = Path(__file__).parent
+FORUM = HERE.parent / "fixtures/forum"
+GRAPHCHECK = [sys.executable, "-m", "graphcheck"]
+WATCHED = [*GRAPHCHECK, "run", "--to-end", HERE / "workloads.py"]
+VARIANTS = {
+    "plain": [sys.executable, HERE / "workloads.py"],
+    "graphcheck": WATCHED,
+    "NaN locating": [*WATCHED[:-1], "--select", ",".join(rules.all_rules()), WATCHED[-1]],
+    "anomaly mode": [sys.executable, HERE / "workloads.py", "--anomaly"],
+}
+LOOPS = {
+    "mlp": ["mlp", "--steps", "1500"],
+    "gru": ["gru", "--steps", "60"],
+    "gru, 10 times the graph": ["gru", "--size", "500", "--steps", "10"],
+    "convgan": ["convgan", "--steps", "40"],
+    "transformer": ["transformer", "--steps", "20"],
+}
+
+
+def measure(variant, arguments):
+    """CPU seconds for a step, and the script's peak memory in MB."""
+    done = subprocess.run([*VARIANTS[variant], *arguments], capture_output=True, text=True, check=True)
+    return tuple(map(float, done.stdout.split()))
+
+
+def row(*cells):
+    print("| " + " | ".join(cells) + " |", flush=True)
+
+
+def per_step(rounds):
+    others = list(VARIANTS)[1:]
+    row("loop", "plain, ms a step", *others, "peak memory")
+    row(*["---"] * 6)
+    for name, arguments in LOOPS.items():
+        turns = [{variant: measure(variant, arguments) for variant in VARIANTS} for _ in range(rounds)]
+        ratios = [statistics.median(turn[variant][0] / turn["plain"][0] for turn in turns) for variant in others]
+        memory = statistics.median(turn["graphcheck"][1] / turn["plain"][1] for turn in turns)
+        plain = statistics.median(turn["plain"][0] for turn in turns)
+        row(name, f"{plain * 1000:.2f}", *(f"{ratio:.2f}" for ratio in (*ratios, memory)))
+    (_, plain), (_, watched) = (measure(variant, ["large", "--steps", "3"]) for variant in ("plain", "graphcheck"))
+    print(f"\nlarge: peak memory {watched / plain:.2f} times plain's {plain:.0f} MB")
+
+
+def long_run(steps):
+    """Peak MB of the script, of the parent, and of what lies on disk."""
+    parent = disk = 0
+    with tempfile.TemporaryDirectory() as scratch:
+        command, environment = [*WATCHED, "mlp", "--steps", str(steps)], {**os.environ, "TMPDIR": scratch}
+        with psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=environment) as run:
+            while run.poll() is None:
+                with suppress(OSError, psutil.Error):
+                    parent = max(parent, run.memory_info().rss)
+                    disk = max(disk, sum(path.stat().st_size for path in Path(scratch).rglob("*") if path.is_file()))
+                time.sleep(0.2)
+            return float(run.stdout.read().split()[1]), parent / 2**20, disk / 2**20
+
+
+def wall_seconds(command):
+    start = time.perf_counter()
+    subprocess.run(command, capture_output=True)
+    return time.perf_counter() - start
+
+
+def start_up(rounds):
+    watched = [*GRAPHCHECK, "run", FORUM / "vaegan_decoder_then_encoder.py"]
+    plain = [sys.executable, FORUM / "vaegan_decoder_then_encoder.fixed.py"]
+    ratio = statistics.median(wall_seconds(watched) / wall_seconds(plain) for _ in range(2 * rounds + 1))
+    print(f"run on the VAE-GAN, start to report: {ratio:.2f} times python on its repaired twin")
+    for arguments in (["--help"], ["explain", "freed-graph"]):
+        seconds = statistics.median(wall_seconds([*GRAPHCHECK, *arguments]) for _ in range(5))
+        print(f"graphcheck {arguments[0]}: {seconds:.2f} s")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    rounds = parser.parse_args().rounds
+    per_step(rounds)
+    for steps in (2_000, 20_000):
+        print("{:,} steps: script {:.1f} MB, parent {:.1f} MB, on disk {:.3f} MB".format(steps, *long_run(steps)))
+    start_up(rounds)

@@ -1,0 +1,57 @@
+"""Two gloo ranks on this machine."""
+
+import socket
+
+import pytest
+
+RANK = """
+    import torch.distributed as dist
+    dist.init_process_group("gloo")
+    gen, critic = nn.Linear(4, 4), nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 2))
+    {wrap}
+    gen_opt, critic_opt = (torch.optim.SGD(net.parameters(), lr=0.1) for net in (gen, critic))
+    while True:
+        fake = gen(torch.randn(3, 4))
+        {early}
+        critic_opt.zero_grad()
+        critic(fake.detach()).square().mean().backward()
+        critic_opt.step()
+        {late}
+        gen_opt.zero_grad()
+        gen_loss.backward()
+        gen_opt.step()
+"""
+LOSS = "gen_loss = -critic(fake).mean()"
+DDP = "gen = nn.parallel.DistributedDataParallel(gen)"
+FSDP = """from torch.distributed.fsdp import fully_shard
+    mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
+    for module in (gen, critic[0], critic[2], critic): fully_shard(module, mesh=mesh)"""
+
+
+@pytest.fixture
+def torchrun(project, graphcheck_run):
+    def run(**parts):
+        project(RANK.format(**parts))
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        launcher = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1"]
+        return graphcheck_run("--timeout", 200, *launcher, "--master-port", port, "train.py")
+
+    return run
+
+
+@pytest.mark.parametrize(("wrap", "silent"), [(DDP, False), (FSDP, True)], ids=["DDP", "FSDP2"])
+def test_equal_findings_of_the_ranks_become_one(torchrun, wrap, silent):
+    ran = torchrun(wrap=wrap, early=LOSS, late="")
+    assert ran.rules == ["step-before-backward"], ran.err
+    (finding,) = ran.json["findings"]
+    assert (finding["silent"], finding["ranks"], finding["optimizer"]) == (silent, [0, 1], "critic_opt")
+    assert finding["tensors"][0]["name"] == "critic.2.weight"
+    assert (ran.json["outcome"], ran.json["steps"]) == ("stopped", {"critic_opt": 6, "gen_opt": 6})
+
+
+def test_a_correct_sharded_program_is_clean_and_the_summary_gives_the_limit(torchrun):
+    ran = torchrun(wrap=FSDP, early="", late=LOSS)
+    assert (ran.status, ran.json["findings"]) == (0, []), ran.err
+    assert "cannot judge sharded parameters" in ran.err

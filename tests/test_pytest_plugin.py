@@ -1,0 +1,91 @@
+"""The plugin, in a pytest of its own."""
+
+import pytest
+
+HELPERS = """
+import pytest, torch
+
+def silent():
+    weight = torch.nn.Parameter(torch.ones(3))
+    loss = weight.square().sum()
+    weight.data.add_(1)
+    loss.backward()
+
+def loud():
+    torch.ones(3, requires_grad=True).exp().add_(1).sum().backward()
+
+def detached():
+    torch.ones(3, requires_grad=True).detach().sum().backward()
+"""
+
+MARKED = """
+@pytest.mark.graphcheck
+def test_clean(): torch.ones(1, requires_grad=True).exp().backward()
+
+@pytest.mark.graphcheck
+def test_silent(): silent()
+
+@pytest.mark.graphcheck
+def test_loud(): loud()
+
+@pytest.mark.graphcheck
+def test_own_reason(): silent(); assert 1 == 2
+
+@pytest.mark.graphcheck
+@pytest.mark.parametrize("function", [loud, detached])
+def test_expected(function):
+    with pytest.raises(RuntimeError): function()
+
+@pytest.mark.graphcheck
+def test_unchecked(): pass
+
+@pytest.mark.graphcheck(ignore=["inplace-overwrite"])
+def test_ignored(): silent()
+
+@pytest.mark.graphcheck(select="freed-graph")
+def test_unselected(): silent()
+
+@pytest.mark.graphcheck(select="freed-graphs")
+def test_misspelt(): pass
+
+def test_fixture(graphcheck):
+    silent()
+    assert [finding.rule for finding in graphcheck.findings] == ["inplace-overwrite"]
+
+def test_unmarked(): silent()
+
+def test_unmarked_without_backward(): pass
+"""
+
+FAILURES = {
+    "test_silent": "error[inplace-overwrite]: weight.data.add_(1) overwrites weight",
+    "test_loud": "error[inplace-overwrite]",
+    "test_own_reason": "assert 1 == 2",
+    "test_unchecked": "no backward was seen",
+    "test_misspelt": "did you mean 'freed-graph'",
+}
+
+
+@pytest.mark.parametrize(
+    ("options", "more"),
+    [(["--strict-markers"], {}), (["--graphcheck", "-n", "1"], {"test_unmarked": "error[inplace-overwrite]"})],
+)
+def test_outcomes(pytester, options, more):
+    pytester.makepyfile(HELPERS + MARKED)
+    result = pytester.runpytest_subprocess(*options)
+    failures = FAILURES | more
+    result.assert_outcomes(passed=13 - len(failures), failed=len(failures))
+    sections = {part.split()[0]: part for part in result.stdout.str().split("__ ")[1:]}
+    for name, words in failures.items():
+        assert words in sections[name]
+    assert "graphcheck/record" not in result.stdout.str().partition("warnings summary")[0]
+
+
+def test_unasked_it_imports_no_torch(pytester):
+    pytester.makepyfile("""
+        import sys
+        def test_nothing(pytestconfig):
+            assert pytestconfig.pluginmanager.has_plugin("graphcheck")
+            assert "torch" not in sys.modules and "graphcheck.api" not in sys.modules
+    """)
+    pytester.runpytest_subprocess().assert_outcomes(passed=1)

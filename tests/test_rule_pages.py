@@ -1,0 +1,38 @@
+"""Each rule's documentation tells the truth."""
+
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from graphcheck import rules
+from graphcheck.cli import main
+from graphcheck.report import explain
+from tests.support import observe
+
+DOCS = Path(__file__).parent.parent / "docs"
+each_rule = pytest.mark.parametrize("rule", rules.all_rules().values(), ids=lambda rule: rule.name)
+
+
+@each_rule
+def test_the_bad_example_is_flagged_and_the_good_one_is_not(project, rule):
+    bad = observe(project(rule.example("bad"), "bad.py", prelude=""))
+    assert [finding.rule for finding in bad.findings] == [rule.name], bad.text
+    good = observe(project(rule.example("good"), "good.py", prelude=""))
+    assert (good.findings, good.error) == ((), None), good.text
+
+
+@each_rule
+def test_explain(rule):
+    assert rule.summary in CliRunner().invoke(main, ["explain"]).output
+    assert rule.example("good") in CliRunner().invoke(main, ["explain", rule.name]).output
+
+
+@each_rule
+def test_the_guide_leads_from_each_message_to_its_rule(rule):
+    rows = [row for row in (DOCS / "guide.md").read_text().splitlines() if f"[{rule.name}]" in row]
+    assert all(any(message in row for row in rows) for message in rule.messages)
+
+
+def test_the_manual_is_up_to_date():
+    assert (DOCS / "rules.md").read_text() == explain.manual(), "run `make docs`"
