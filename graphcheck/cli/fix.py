@@ -49,7 +49,7 @@ def fix(applies: bool, allow_changed: bool, pick: int, **options: Any) -> None:
     described = {"verdict": proof.verdict, "diff": proof.candidate.sources.patch(), "errors": proof.errors}
     request.write_files(result, repair=described | {"applied": False})
     if refusal := _refusal(proof, applies, allow_changed):
-        other = "; --pick 2 --allow-changed takes the second" if repair.proofs[pick:] else ""
+        other = "; add --pick 2 for the second" if repair.proofs[pick:] else ""
         terminal.write([terminal.line((f"nothing was written: {refusal}{other}", "bold"))], sys.stderr)
         sys.exit(1)
     status = _write(proof)

@@ -6,15 +6,21 @@ import ast
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 _GROWS = ("append", "extend", "insert", "add", "update")
+_LIBRARIES = ("torch", "nn", "F")
 
 
 def flattened(block: Iterable[ast.stmt]) -> Iterator[ast.stmt]:
-    """The statements of a block, and those under its `with` and its plain `if`. A loop counts as one."""
+    """The statements of a block, and those under its `with`, `if` and `else`. A loop counts as one, as does `elif`."""
     for statement in block:
-        if isinstance(statement, ast.With) or (isinstance(statement, ast.If) and not statement.orelse):
-            yield from flattened(statement.body)
-        else:
-            yield statement
+        match statement:
+            case ast.If(orelse=[ast.If() as other]) if other.col_offset == statement.col_offset:
+                yield statement
+            case ast.If(_, body, orelse):
+                yield from flattened([*body, *orelse])
+            case ast.With(_, body):
+                yield from flattened(body)
+            case _:
+                yield statement
 
 
 def dotted(node: ast.AST) -> str | None:
@@ -43,7 +49,8 @@ def writes(node: ast.AST) -> set[str]:
         case ast.Subscript(target, ctx=ast.Store()):
             found.add(dotted(target))
         case ast.Expr(ast.Call(ast.Attribute(target, method))) if method in _GROWS or method.endswith("_"):
-            found.add(dotted(target))
+            is_function = (dotted(target) or "").partition(".")[0] in _LIBRARIES
+            found.add(None if is_function else dotted(target))
     return {name for name in found if name}.union(*map(writes, ast.iter_child_nodes(node)))
 
 
@@ -82,7 +89,8 @@ def inherited(statements: Iterable[ast.stmt]) -> set[str]:
     for statement in statements:
         if isinstance(statement, (ast.For, ast.While)):
             head = statement.iter if isinstance(statement, ast.For) else statement.test
-            found |= (reads(head) | inherited(flattened(statement.body))) - bound
+            own = writes(statement.target) if isinstance(statement, ast.For) else set()
+            found |= (reads(head) | (inherited(flattened(statement.body)) - own)) - bound
         else:
             found |= reads(statement) - bound
         bound |= rebinds(statement)

@@ -40,6 +40,7 @@ class File:
         self.path, self.text, self.encoding = path, text, encoding
         self.lines = io.StringIO(text, newline="").readlines()
         self._starts = [0, *accumulate(map(len, self.lines))]
+        self.origins: list[int | None] = list(range(len(self.lines)))  # each line's index in the original, if untouched
         self.newline = next((end for end in ("\r\n", "\r") if self.lines and self.lines[0].endswith(end)), "\n")
         try:
             self.content = text.encode(encoding)
@@ -55,7 +56,7 @@ class File:
             return cls(path, "".join(linecache.getlines(path)))
         try:
             content = Path(path).read_bytes()
-            encoding = tokenize.detect_encoding(io.BytesIO(content).readline)[0]
+            encoding = tokenize.detect_encoding(iter(content.splitlines(keepends=True)).__next__)[0]
             file = cls(path, content.decode(encoding), encoding)
         except (OSError, SyntaxError, ValueError) as error:
             raise NotApplicable from error
@@ -116,13 +117,19 @@ class File:
         return next(value for value in fields if isinstance(value, list) and statement in value)
 
     def spliced(self, splices: Iterable[Splice]) -> File:
-        pieces, position = [], 0
-        for _, start, end, text in sorted(dict.fromkeys(splices), key=lambda splice: (splice.start, splice.end)):
+        text, position, kept = "", 0, {}
+        ordered = sorted(dict.fromkeys(splices), key=lambda splice: (splice.start, splice.end))
+        for _, start, end, new in (*ordered, Splice(self.path, len(self.text), len(self.text), "")):
             if start < position:
                 raise NotApplicable
-            pieces += [self.text[position:start], text]
+            for index, origin in enumerate(self.origins):
+                if position <= self._starts[index] and self._starts[index + 1] <= start:
+                    kept[len(text) + self._starts[index] - position] = origin
+            text += self.text[position:start] + new
             position = end
-        return File(self.path, "".join(pieces) + self.text[position:], self.encoding)
+        result = File(self.path, text, self.encoding)
+        result.origins = [kept.get(start) for start in result._starts[:-1]]
+        return result
 
 
 def last_line(node: Located) -> int:
@@ -164,7 +171,10 @@ class Sources:
         lines: list[DiffLine] = []
         for path, file in self.edited.items():
             old, new = ([line.rstrip("\r\n") for line in version.lines] for version in (self.originals[path], file))
-            for index, hunk in enumerate(difflib.SequenceMatcher(None, old, new, False).get_grouped_opcodes(context)):
+            # By origin, so that the lines shown as moved are those that were moved, and not those that they passed.
+            sides = list(enumerate(old)), list(zip(file.origins, new, strict=True))
+            matcher = difflib.SequenceMatcher[tuple[int | None, str]](None, *sides, autojunk=False)
+            for index, hunk in enumerate(matcher.get_grouped_opcodes(context)):
                 if index and context:
                     lines.append(DiffLine(" ", path, None, "..."))
                 for tag, start, end, new_start, new_end in hunk:

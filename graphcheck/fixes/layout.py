@@ -58,7 +58,7 @@ def shifted(file: File, first: int, last: int, old: str, new: str) -> list[str]:
 
 
 def _is_taken_whole(statement: ast.stmt, chosen: Collection[ast.stmt]) -> bool:
-    if isinstance(statement, (ast.If, ast.With, ast.For)) and statement not in chosen:
+    if isinstance(statement, (ast.If, ast.With)) and statement not in chosen:
         return all(_is_taken_whole(inner, chosen) for inner in [*statement.body, *getattr(statement, "orelse", ())])
     return statement in chosen
 
@@ -66,7 +66,7 @@ def _is_taken_whole(statement: ast.stmt, chosen: Collection[ast.stmt]) -> bool:
 def lifted(
     file: File, block: Sequence[ast.stmt], chosen: Collection[ast.stmt], indent: str, *, comments: bool = True
 ) -> list[str]:
-    """The lines of some statements in a block, each under a copy of the `if`, `with` or `for` that it lies in."""
+    """The lines of some statements in a block, each under a copy of the `if` or `with` that it lies in."""
     lines = []
     for statement in block:
         if not _is_taken_whole(statement, chosen):
@@ -81,14 +81,17 @@ def lifted(
 
 
 def _under_header(file: File, outer: ast.stmt, chosen: Collection[ast.stmt], indent: str, comments: bool) -> list[str]:
-    if not isinstance(outer, (ast.If, ast.With, ast.For)):
-        raise NotApplicable
-    if any(inner in chosen for branch in getattr(outer, "orelse", ()) for inner in ast.walk(branch)):
+    if not isinstance(outer, (ast.If, ast.With)):
         raise NotApplicable
     own = indent_of(file, outer)
-    header = shifted(file, outer.lineno, _first_line(file, outer.body[0]) - 1, own, indent)
     deeper = indent + indent_of(file, outer.body[0]).removeprefix(own)
-    return [*filter(str.strip, header), *lifted(file, outer.body, chosen, deeper, comments=comments)]
+    body, orelse = (
+        lifted(file, branch, chosen, deeper, comments=comments) for branch in (outer.body, getattr(outer, "orelse", []))
+    )
+    if not body and isinstance(outer, ast.If):
+        return [f"{indent}if not {operand(file, outer.test)}:", *orelse]
+    header = shifted(file, outer.lineno, _first_line(file, outer.body[0]) - 1, own, indent)
+    return [*filter(str.strip, header), *body, *([f"{indent}else:", *orelse] if orelse else [])]
 
 
 def _outermost(block: Iterable[ast.stmt], chosen: Collection[ast.stmt]) -> Iterator[ast.stmt]:
@@ -168,8 +171,13 @@ def with_argument(file: File, call: ast.Call, text: str) -> Splice:
             return Splice(file.path, start, start, f"{margin}{text},{file.newline}")
         return Splice(file.path, file.start(last), file.start(last), f"{text}, ")
     closing = file.end(call) - 1
-    has_comma = not arguments or "," in file.text[max(map(file.end, arguments)) : closing]
-    return Splice(file.path, closing, closing, text if has_comma else f", {text}")
+    if not arguments:
+        return Splice(file.path, closing, closing, text)
+    end = max(map(file.end, arguments))
+    gap = re.sub("#.*", "", file.text[end:closing])
+    if ")" in gap:  # the last argument is in parentheses
+        return Splice(file.path, closing, closing, text if "," in gap else f", {text}")
+    return Splice(file.path, end, end, f", {text}")
 
 
 def without_argument(file: File, call: ast.Call, argument: ast.expr | ast.keyword) -> Splice:

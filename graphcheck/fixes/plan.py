@@ -12,6 +12,7 @@ from graphcheck.analysis.overwrites import Conflict
 from graphcheck.fixes.edits import NotApplicable, Sources
 from graphcheck.fixes.program import Claim, Edit, Program, frames
 from graphcheck.fixes.strategies import clone, detach, move, out_of_place, redo_forward, reorder, snapshot
+from graphcheck.trace import Backward
 
 Strategy: TypeAlias = Callable[[Program, Sequence[Conflict]], Edit | Iterable[Edit]]
 
@@ -73,7 +74,8 @@ def _strategies(program: Program, conflicts: Sequence[Conflict]) -> list[Strateg
         return [clone.clone_saved, move.move_write]
     if read.made_at and read.made_at.span == read.saved_at.span:
         return [out_of_place.out_of_place, clone.clone_written, clone.clone_saved, move.move_write]
-    if read.made_at:
+    outer = first.write.site.frames[1:]
+    if read.made_at or any(isinstance(call, Backward) and call.site.frames == outer for call in program.calls):
         return [out_of_place.out_of_place, clone.clone_saved, clone.clone_written, move.move_write]
     return [clone.clone_saved, out_of_place.out_of_place, move.move_write, clone.clone_written]
 

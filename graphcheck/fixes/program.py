@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple, TypeVar
@@ -92,6 +92,11 @@ class Program:
         statements = list(statements)
         of_kind = [call for call in self.calls if isinstance(call, kind)]
         return [call for call in of_kind if any(runs(file, statement, call.site) for statement in statements)]
+
+    def trains_in(self, file: File, statements: Sequence[ast.stmt]) -> bool:
+        """Whether they call backward or step."""
+        calls = (call for call in self.calls if isinstance(call, (Backward, Step)))
+        return any(runs(file, statement, call.site) for call in calls for statement in statements)
 
     def parting(self, first: Site, second: Site) -> Parting:
         pairs = zip(reversed(frames(first)), reversed(frames(second)), strict=False)

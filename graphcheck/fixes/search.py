@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from itertools import islice
 
 from graphcheck.analysis.overwrites import Conflict
 from graphcheck.findings import Result
@@ -66,8 +67,8 @@ class _Search:
             self.repair.obstacle = "no candidate passed" if self._tried else "none of the known edits fits this code"
             return
         self.repair.proofs.append(proof)
-        if proof.verdict == "exact" and any(shares_parameters(program, conflict) for conflict in program.conflicts):
-            self._try_other_reading(original, program)
+        if any(shares_parameters(program, conflict) for conflict in program.conflicts):
+            self._try_other_reading(original, program, proof)
         if self._shortcut:
             candidate, trial = self._shortcut
             if reason := self._verifier.mismatch(trial.result()):
@@ -121,12 +122,16 @@ class _Search:
             self.repair.rejections.append(outcome)
         return outcome
 
-    def _try_other_reading(self, original: Candidate, program: Program) -> None:
-        for edits in plan.combinations(plan.causes(program)):
-            if any(edit.claim == "redone" for edit in edits):
-                if isinstance(outcome := self._try(original.then(edits)), Proof):
-                    self.repair.proofs.append(outcome)
-                return
+    def _try_other_reading(self, original: Candidate, program: Program, first: Proof) -> None:
+        """A loss that trains the weights which a step has replaced may be meant for the old ones, or for the new."""
+        others: Iterable[Sequence[Edit]] = ()
+        if first.candidate.claims == {"redone"}:
+            others = ([edit] for edit in plan.last_resort(program))
+        elif first.verdict == "exact" and first.candidate.edits[0].kind != "snapshot":
+            others = (c for c in plan.combinations(plan.causes(program)) if any(e.claim == "redone" for e in c))
+        for edits in islice(others, 1):
+            if isinstance(outcome := self._try(original.then(edits)), Proof):
+                self.repair.proofs.append(outcome)
 
 
 def _wording(program: Program, conflict: Conflict) -> str:

@@ -23,6 +23,9 @@ from graphcheck.runner.settings import Channel
 
 _Outcome = TypeVar("_Outcome")
 
+# Sets keep their order from run to run, and the idle threads of one run do not spin on the cores of the other.
+_ENVIRONMENT = {"PYTHONHASHSEED": "0", "OMP_WAIT_POLICY": "PASSIVE"}
+
 
 class _Dropped(Exception):
     """The rest of this run is of no interest."""
@@ -118,8 +121,8 @@ class Trials:
             strict=False,
             draws_graphs=False,
         )
-        seed = os.environ.get("PYTHONHASHSEED", "0")
-        command = (shutil.which("env") or "/usr/bin/env", f"PYTHONHASHSEED={seed}", *self._launch.command)
+        variables = (f"{name}={os.environ.get(name, value)}" for name, value in _ENVIRONMENT.items())
+        command = (shutil.which("env") or "/usr/bin/env", *variables, *self._launch.command)
         with open(os.devnull, "wb") as output:
             yield Launch(
                 command=command, settings=settings, timeout=self._launch.timeout, output=output, while_waiting=follow

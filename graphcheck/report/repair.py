@@ -20,7 +20,7 @@ _STYLES = {"exact": "bold green", "changed": "bold yellow"}
 
 def report(repair: Repair) -> Iterator[Text]:
     if repair.proofs[1:]:
-        yield line("Both losses train the same weights, so there are two defensible repairs.")
+        yield line("A loss trains weights that a step has just replaced. It may be meant for the old ones or the new:")
         yield line()
     for number, proof in enumerate(repair.proofs, 1):
         yield from _proof(proof, f"repair {number}" if repair.proofs[1:] else "repair")

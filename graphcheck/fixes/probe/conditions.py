@@ -83,7 +83,7 @@ def _never_recompute(module: ModuleType) -> None:
     module.checkpoint = checkpoint  # type: ignore[attr-defined]
 
 
-class _SameDraws(TorchDispatchMode):
+class _SameDraws(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """Makes random draws independent of their order. Initial weights are left alone, so that layers still differ."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -21,7 +21,7 @@ def sketch(tensors: Iterable[tuple[int, torch.Tensor]]) -> array[float]:
     for number, tensor in tensors:
         generator = torch.Generator().manual_seed(number)
         shift = int(torch.randint(BUCKETS, (), generator=generator, device="cpu"))
-        for chunk in plain(tensor).flatten().split(_CHUNK):
+        for chunk in torch.split(plain(tensor).flatten(), _CHUNK):
             values = chunk.to("cpu", torch.float64).nan_to_num(0.0, 0.0, 0.0)
             values *= torch.randint(2, values.shape, generator=generator, device="cpu", dtype=torch.int8) * 2 - 1
             rows = torch.nn.functional.pad(values, (0, -len(values) % BUCKETS)).view(-1, BUCKETS)

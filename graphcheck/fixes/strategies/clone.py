@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator, Sequence
 
 from graphcheck import phrases
@@ -13,6 +14,7 @@ from graphcheck.fixes.program import Edit, Program, frames
 from graphcheck.trace import Span, StaleRead
 
 _GUESSES = 3
+_NO_TENSOR = re.compile(r"self|ctx|F|(torch|nn)(\.\w+)*|[A-Z]\w*[a-z]\w*")
 
 
 def written_operand(program: Program, conflict: Conflict) -> tuple[File, ast.expr]:
@@ -43,19 +45,18 @@ def clone_saved(program: Program, conflicts: Sequence[Conflict]) -> Iterator[Edi
     if not all(choices):
         return
     for guess in range(min(_GUESSES, max(map(len, choices)))):
-        chosen = [operands[min(guess, len(operands) - 1)] for operands in choices]
+        chosen = [operand for guesses in choices for operand in guesses[min(guess, len(guesses) - 1)]]
         names = phrases.listed(" ".join(file.code(node).split()) for file, node in chosen)
         splices = [splice for file, node in chosen for splice in layout.with_method(file, node, "clone")]
         yield Edit("clone", f"use a clone of {names}", tuple(splices))
 
 
-def _operands(program: Program, span: Span, read: StaleRead, hints: set[str]) -> list[tuple[File, ast.expr]]:
+def _operands(program: Program, span: Span, read: StaleRead, hints: set[str]) -> list[list[tuple[File, ast.expr]]]:
+    """Guesses at what to clone, likeliest first."""
     file = program.sources[span.file]
     node = file.node_at(span)
-    if isinstance(node, ast.expr) and read.made_at and read.made_at.span == span:
-        result = [(file, node)]  # the op saved its own result, unless this is a loop that feeds it back
-    else:
-        result = []
+    saves_its_result = read.made_at is not None and read.made_at.span == span
+    result = [[node]] if saves_its_result and isinstance(node, ast.expr) else []
     match node:
         case ast.BinOp(left, _, right):
             operands = [left, right]
@@ -63,7 +64,7 @@ def _operands(program: Program, span: Span, read: StaleRead, hints: set[str]) ->
             operands = [value]
         case ast.Call(function, arguments, keywords):
             operands = [*arguments, *(keyword.value for keyword in keywords)]
-            if isinstance(function, ast.Attribute) and ast.unparse(function.value) not in ("self", "torch", "F", "ctx"):
+            if isinstance(function, ast.Attribute) and not _NO_TENSOR.fullmatch(ast.unparse(function.value)):
                 operands.append(function.value)
         case _:
             operands = []
@@ -75,7 +76,8 @@ def _operands(program: Program, span: Span, read: StaleRead, hints: set[str]) ->
     likely = [each for each in operands if _mentions(file, each, hints)]
     if read.leaf and not likely:  # a layer saved its own weight, which is no operand of this line
         return []
-    return result + [(file, each) for each in likely + [each for each in operands if each not in likely]]
+    guesses = [*result, likely, *([each] for each in operands if each not in likely)]
+    return [[(file, operand) for operand in guess] for guess in guesses if guess]
 
 
 def _mentions(file: File, operand: ast.expr, hints: set[str]) -> bool:

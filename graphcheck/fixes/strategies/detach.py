@@ -9,7 +9,7 @@ from graphcheck import phrases
 from graphcheck.analysis.overwrites import Conflict
 from graphcheck.fixes import dataflow, layout
 from graphcheck.fixes.edits import File, NotApplicable, Splice
-from graphcheck.fixes.program import Claim, Edit, Program, forward_sites, runs
+from graphcheck.fixes.program import Claim, Edit, Program, forward_sites, runs, union
 from graphcheck.fixes.strategies import confine
 from graphcheck.trace import Backward, Site, Step
 
@@ -41,8 +41,14 @@ def detach(program: Program, conflicts: Sequence[Conflict]) -> Iterator[Edit]:
             last = _last_use(program, file, body, names)
             for lines in _spellings(file, sorted(names), layout.indent_of(file, last), conflicts):
                 yield _edit(names, [layout.after(file, last, lines)], freeing, "detached-state")
-        elif is_loop and backward.built >= conflicts[0].write.clock:
+        elif is_loop and _trains_all_afresh(program, file, body, backward):
             yield from _detach_ahead(file, body, sites, conflicts, freeing)
+
+
+def _trains_all_afresh(program: Program, file: File, body: list[ast.stmt], backward: Backward) -> bool:
+    """Otherwise some network only runs ahead of the loop, and a detach would cut it off."""
+    inside = [layer for layer in backward.layers if any(runs(file, statement, layer.site) for statement in body)]
+    return bool(inside) and program.applied(backward) <= union(layer.uses for layer in inside)
 
 
 def _detach_ahead(

@@ -12,7 +12,7 @@ from graphcheck.fixes import dataflow, layout
 from graphcheck.fixes.edits import File, NotApplicable, Splice
 from graphcheck.fixes.program import Program, runs, written
 from graphcheck.fixes.strategies import confine, move
-from graphcheck.trace import Backward, GradientAccess, Step
+from graphcheck.trace import Backward, Scope
 
 
 class EarlyGradients:
@@ -34,8 +34,8 @@ class EarlyGradients:
         if not parting.in_order or own not in statements:
             raise NotApplicable
         between = statements[: statements.index(own)]
-        guards = [outer for outer in file.statements_around(own)[1:] if outer in ast.walk(parting.second)]
-        tests = [outer.test for outer in guards if isinstance(outer, ast.If)]
+        guards = [s for s in file.statements_around(own) if isinstance(s, ast.If) and s in ast.walk(parting.second)]
+        tests = [guard.test for guard in guards]
         hoisted = dataflow.feeding(between, set().union(*map(dataflow.reads, [own, *tests])))
         hoisted = [statement for statement in hoisted if not move.is_scaler_update(statement)]
         self._check(file, conflicts, between, hoisted, tests)
@@ -44,8 +44,9 @@ class EarlyGradients:
 
         indent = layout.indent_of(file, step)
         lines = layout.lifted(file, block, hoisted, indent)
-        for test in reversed(tests):
-            lines.append(f"{indent}if {file.code(test)}:")
+        for guard in reversed(guards):
+            holds = any(own in ast.walk(statement) for statement in guard.body)
+            lines.append(f"{indent}if {file.code(guard.test) if holds else f'not {layout.operand(file, guard.test)}'}:")
             indent += layout.indent_step(file)
         retains = backward.retains or bool(program.calls_in(file, between, Backward))
         taking, handing = self._lines(file, conflict, own, retains)
@@ -67,7 +68,7 @@ class EarlyGradients:
     ) -> None:
         if any(map(move.is_scaler_update, between)) or any(dataflow.called(test) - {"len"} for test in tests):
             raise NotApplicable
-        if self.program.calls_in(file, hoisted, Step) or self.program.calls_in(file, hoisted, Backward):
+        if self.program.trains_in(file, hoisted):
             raise NotApplicable
         for conflict in conflicts:
             fresh = (layer for layer in conflict.backward.layers if layer.uses & written(conflict))
@@ -111,11 +112,14 @@ class EarlyGradients:
         file = self.program.sources[conflict.backward.site.span.file]
         own = file.statement_at(conflict.backward.site.span)
         block, left = file.block_of(own), set(self.program.applied(conflict.backward))
+        scope = conflict.backward.scopes[0] if conflict.backward.scopes else Scope({}, {}, {})
+        owners = scope.modules | {name: optimizer.parameters for name, optimizer in scope.optimizers.items()}
         for statement in reversed(block[: block.index(own)]):
-            if self.program.calls_in(file, [statement], Backward) or "set_to_none" in file.code(statement):
-                break
-            if isinstance(statement, ast.Expr) and "zero_grad" in dataflow.called(statement):
-                left.difference_update(*(c.leaves for c in self.program.calls_in(file, [statement], GradientAccess)))
+            match statement:
+                case ast.Expr(ast.Call(ast.Attribute(owner, "zero_grad"), [], [])):
+                    left -= owners.get(file.code(owner), frozenset())
+                case _ if self.program.calls_in(file, [statement], Backward):
+                    break
         return not left
 
     def _name(self, file: File, wish: str) -> str:

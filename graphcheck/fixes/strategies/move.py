@@ -43,7 +43,8 @@ def move(program: Program, conflicts: Sequence[Conflict]) -> Move:
     passed = [call for call in program.calls_in(file, staying, Backward) if call.reaches & changed]
     if write.optimizer:
         _check_gradient_survives(program, file, staying, changed)
-        if uses_new_weights(last):
+        # In the trace, weight clipping or a moving average looks like a forward too.
+        if uses_new_weights(last) and all(dataflow.called(each) & {"step", "zero_grad"} for each in chosen[1:]):
             raise NotApplicable
     _check_independent(file, parting, chosen, staying)
 
@@ -69,7 +70,7 @@ def aftermath(program: Program, file: File, statements: Sequence[ast.stmt], step
     found, is_adjacent = [], True
     for statement in statements:
         clears = union(call.leaves for call in program.calls_in(file, [statement], GradientAccess))
-        if program.calls_in(file, [statement], Backward) or program.calls_in(file, [statement], Step):
+        if program.trains_in(file, [statement]):
             is_adjacent = False
         elif clears:
             found += [statement] if clears <= stepped else []
@@ -138,7 +139,8 @@ def split_loop(program: Program, conflicts: Sequence[Conflict]) -> Edit:
     stepped = union(optimizer.parameters for optimizer in program.stepped_at(conflicts[0].write.site))
     chosen = [step, *aftermath(program, file, block[block.index(step) + 1 :], stepped)]
     backwards = program.calls_in(file, block, Backward)
-    lines = layout.lifted(file, [loop], chosen, layout.indent_of(file, loop))
+    header = layout.indent_of(file, loop) + _second_header(file, loop, set().union(*map(dataflow.reads, chosen)))
+    lines = [header, *layout.lifted(file, block, chosen, layout.indent_of(file, step))]
     splices = (*layout.removed(file, block, chosen), layout.after(file, loop, lines))
     summary = "step in a second loop, after the last backward"
     return Edit(
@@ -147,3 +149,15 @@ def split_loop(program: Program, conflicts: Sequence[Conflict]) -> Edit:
         (*splices, *confine.confine(program, backwards)),
         shortcut=Edit("reorder", f"{summary}, and change nothing else", splices),
     )
+
+
+def _second_header(file: File, loop: ast.For, needed: set[str]) -> str:
+    """The head of a loop over the same things, without what it zips in and no longer needs."""
+    target, items = loop.target, loop.iter
+    match target, items:
+        case ast.Tuple(names), ast.Call(ast.Name("zip"), columns) if len(names) == len(columns):
+            used = [pair for pair in zip(names, columns, strict=True) if dataflow.writes(pair[0]) & needed]
+            target, items = used[0] if len(used) == 1 else (target, items)
+    if dataflow.called(items) - {"zip", "enumerate", "range", "len", "items", "keys", "values", "reversed"}:
+        raise NotApplicable
+    return f"for {file.code(target)} in {file.code(items)}:"

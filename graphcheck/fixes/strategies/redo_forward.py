@@ -11,7 +11,7 @@ from graphcheck.fixes import dataflow, layout
 from graphcheck.fixes.edits import File, NotApplicable, Splice
 from graphcheck.fixes.program import Edit, Program, forward_sites, runs, union, writer, written
 from graphcheck.fixes.strategies import confine, move
-from graphcheck.trace import Backward, Step
+from graphcheck.trace import Step
 
 
 def redo_forward(program: Program, conflicts: Sequence[Conflict]) -> Edit:
@@ -102,7 +102,7 @@ def _stale_statements(
             replaced = dataflow.reads(earlier[index]) & set().union(*map(dataflow.writes, earlier[index:]))
             for name in replaced:
                 chosen.update(dataflow.feeding(earlier[:index], [name])[-1:])
-    if program.calls_in(file, chosen, Backward) or program.calls_in(file, chosen, Step):
+    if program.trains_in(file, list(chosen)):
         raise NotApplicable
     return [statement for statement in earlier if statement in chosen]
 

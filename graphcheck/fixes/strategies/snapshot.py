@@ -11,7 +11,6 @@ from graphcheck.analysis.overwrites import Conflict
 from graphcheck.fixes import layout
 from graphcheck.fixes.edits import NotApplicable, Splice, last_line
 from graphcheck.fixes.program import Edit, Program, runs
-from graphcheck.trace import Backward, Step
 
 
 def snapshot(program: Program, conflicts: Sequence[Conflict]) -> Edit:
@@ -23,7 +22,7 @@ def snapshot(program: Program, conflicts: Sequence[Conflict]) -> Edit:
         raise NotApplicable
     file, block = wide[0][:2]
     first = next(statement for statement in block if any(runs(file, statement, site) for site in sites))
-    last = [s for s in block if program.calls_in(file, [s], Backward) or program.calls_in(file, [s], Step)][-1]
+    last = [s for s in block if program.trains_in(file, [s])][-1]
     if any(isinstance(node, (ast.Yield, ast.YieldFrom)) for statement in block for node in ast.walk(statement)):
         raise NotApplicable
 

@@ -1,0 +1,176 @@
+"""The verifier and the command, through real processes."""
+
+import os
+import subprocess
+import sys
+from contextlib import closing
+
+import pytest
+
+from benchmarks import random_repairs as oracle
+from graphcheck.fixes.edits import Sources, Splice
+from graphcheck.fixes.plan import Candidate
+from graphcheck.fixes.program import Edit
+from graphcheck.fixes.trials import Trials
+from graphcheck.fixes.verify import Rejection, Verifier
+from graphcheck.runner.process import Launch
+from graphcheck.runner.settings import Settings
+from tests.cases import FIXTURES, Case
+from tests.support import Ran, command, in_fork, observe
+
+RESIDUAL = """
+net = nn.Linear(3, 3)
+opt = torch.optim.SGD(net.parameters(), 0.1)
+def step():
+    x = {}
+    h = net(x).tanh()
+    h += x
+    opt.zero_grad()
+    h.square().mean().backward()
+    opt.step()
+"""
+
+
+def source_of(name):
+    return Case.read(FIXTURES / f"{name}.py").source
+
+
+@pytest.fixture
+def fix(project, tmp_path):
+    def run(*arguments, **options):
+        report = tmp_path / "report.json"
+        done = subprocess.run(command("fix", "--json", report, *arguments), capture_output=True, text=True, **options)
+        return Ran.of(done, report)
+
+    return run
+
+
+def reasons(path, *attempts):
+    """Why the verifier rejects each attempt, which is a claim and replacements of text."""
+    diagnosis = observe(path).result
+    launch = Launch(command=[sys.executable, str(path)], settings=Settings(steps=6), timeout=300)
+    with closing(Trials(launch, diagnosis)) as trials:
+        verifier = Verifier(trials, diagnosis, lambda result: result)
+        for claim, replacements in attempts:
+            text = path.read_text()
+            splices = tuple(
+                Splice(str(path), text.index(a), text.index(a) + len(a), b) for a, b in replacements.items()
+            )
+            outcome = verifier.verify(Candidate(Sources(), ()).then([Edit("", "", splices, claim)]))
+            assert isinstance(outcome, Rejection)
+            yield outcome.reason
+
+
+def test_the_verifier_rejects_what_only_makes_the_error_go_away(project):
+    path = project(source_of("forum/vaegan_decoder_then_encoder"), prelude="")
+    moved, deleted = reasons(
+        path,
+        ("same", {"    opt_dec.step()\n": "", "    opt_enc.step()\n": "    opt_dec.step()\n    opt_enc.step()\n"}),
+        ("redone", {"    opt_dec.step()\n": ""}),
+    )
+    assert moved == "the gradient of opt_dec is 28% off at step 1"
+    assert deleted == "opt_dec steps 0 times instead of 4"
+
+
+def test_the_verifier_rejects_a_detach_that_cuts_off_a_network(project):
+    path = project(source_of("overwrite/conv_gan_shared_scores"), prelude="")
+    cut = {"    errG.backward()": "    bce(netD(fake.detach()), ones).backward()"}
+    as_redo, as_detach = reasons(path, ("redone", cut), ("detached-constant", cut))
+    assert as_redo == "with the weights held still, the gradient of optimizerG is 100% off at step 1"
+    assert "parameters of optimizerG no longer get a gradient" in as_detach
+
+
+@pytest.mark.parametrize("name", ["forum/vaegan_decoder_then_encoder", "silent/activation_memory_meter"])
+def test_an_exact_repair_is_applied(project, fix, name):
+    path = project(source_of(name), prelude="")
+    ran = fix("--apply", "train.py")
+    assert (ran.status, ran.json["repair"]["verdict"]) == (0, "exact"), ran.err
+    assert max(ran.json["repair"]["errors"].values()) < 1e-6
+    assert ("28% off" in ran.err) == ("vaegan" in name)
+    # The script's own hooks would displace those of the oracle.
+    original = source_of(name).replace("with meter:", "if meter:")
+    assert in_fork(lambda: oracle.is_right(original, path.read_text(), "exact"))
+
+
+def test_a_changed_repair_needs_to_be_allowed(project, fix):
+    source = source_of("overwrite/lstm_chunked_language_model")
+    path = project(source, prelude="")
+    ran = fix("--apply", "train.py")
+    assert (ran.status, ran.json["repair"]["verdict"], path.read_text()) == (1, "changed", source), ran.err
+    assert "+        state = tuple(part.detach() for part in state)" in ran.json["repair"]["diff"]
+    assert "changes: gradients now stop at state" in ran.err
+
+
+def test_shared_parameters_get_two_repairs(project, fix):
+    path = project(source_of("overwrite/shared_trunk_two_heads"), prelude="")
+    ran = fix("--apply", "--allow-changed", "--pick", "2", "train.py")
+    assert (ran.status, ran.json["repair"]["verdict"]) == (0, "changed"), ran.err
+    assert "repair 1[exact]" in ran.err and "repair 2[changed]" in ran.err
+    assert path.read_text().count("features = net.trunk(images)") == 2
+
+
+def test_an_endless_unseeded_script_in_two_files(project, fix):
+    model = project(
+        """
+        import torch
+        class Critic(torch.nn.Linear):
+            def forward(self, x):
+                score = super().forward(x).sigmoid()
+                score *= 2
+                return score
+        """,
+        "model.py",
+        prelude="",
+    )
+    train = project(
+        """
+        import random, numpy, torch
+        from model import Critic
+        assert __file__ == __import__("os").path.abspath("train.py")
+        G, D, rng = torch.nn.Linear(3, 3).cuda(), Critic(3, 1).to("cuda"), numpy.random.default_rng()
+        opt_g, opt_d = torch.optim.Adam(G.parameters()), torch.optim.Adam(D.parameters())
+        while True:
+            x = torch.randn(4, 3, device="cuda") * random.random() + numpy.random.rand() + rng.normal()
+            score = D(G(x)).mean()
+            opt_d.zero_grad()
+            score.backward(retain_graph=True)
+            opt_d.step()
+            opt_g.zero_grad()
+            (-score).backward()
+            opt_g.step()
+            torch.save(G.state_dict(), "checkpoint.pt")
+        """,
+        prelude="",
+    )
+    ran = fix("--apply", "train.py")
+    assert (ran.status, ran.json["repair"]["verdict"]) == (0, "exact"), ran.err
+    assert "score = score * 2" in model.read_text()
+    assert "(-score).backward(inputs=list(G.parameters()))\n    opt_d.step()" in train.read_text()
+    assert set(os.listdir()) - {"__pycache__"} == {"model.py", "train.py"}
+
+
+def test_nothing_is_proved_of_a_script_that_does_not_repeat_itself(project, fix):
+    path = project(RESIDUAL.format("torch.tensor(list(__import__('os').urandom(3))) / 255"))
+    before = path.read_text()
+    ran = fix("--apply", "train.py:step")
+    assert (ran.status, ran.json["repair"], path.read_text()) == (1, {"verdict": "none", "diff": ""}, before)
+    assert "does not repeat itself" in ran.err and "help:" in ran.err
+
+
+def test_an_installed_package_is_named_and_never_edited(project, fix):
+    library = project(RESIDUAL.format("torch.randn(3)"), "site-packages/blocks.py")
+    project("Name: blocks\nVersion: 1.2\n", "site-packages/blocks-1.2.dist-info/METADATA", prelude="")
+    project("blocks.py,,\n", "site-packages/blocks-1.2.dist-info/RECORD", prelude="")
+    project("import blocks\nfor _ in range(3):\n    blocks.step()\n")
+    before = library.read_text()
+    ran = fix("--apply", "-m", "train", env=os.environ | {"PYTHONPATH": str(library.parent)})
+    assert (ran.status, library.read_text()) == (1, before), ran.err
+    assert "the fault is in blocks 1.2" in ran.err
+    assert "+    h = h + x" in ran.json["repair"]["diff"]
+
+
+@pytest.mark.parametrize(("source", "status"), [("nn.Linear(1, 1)(torch.ones(1)).backward()", 0), ("pass", 2)])
+def test_with_nothing_to_repair(project, fix, source, status):
+    project(source)
+    ran = fix("train.py")
+    assert (ran.status, ran.json["repair"]["verdict"]) == (status, "none")
