@@ -138,7 +138,7 @@ def gradients(source: str, *, copying: bool, still: bool = False) -> dict[int, l
         torch.optim.Optimizer.__init__ = note_optimizer
         undo.enter_context(register_optimizer_step_pre_hook(note_step))
         if copying:
-            undo.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t))
+            undo.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), torch.clone))
         # Dropout is the only draw that a repair can repeat.
         exec(source.replace("dropout(h, 0.2", "dropout(h, 1e-9") if still else source, {"__name__": "__main__"})
     return dict(enumerate(steps.values()))

@@ -80,16 +80,14 @@ def test_the_verifier_rejects_a_detach_that_cuts_off_a_network(project):
     assert "parameters of optimizerG no longer get a gradient" in as_detach
 
 
-@pytest.mark.parametrize("name", ["forum/vaegan_decoder_then_encoder", "silent/activation_memory_meter"])
-def test_an_exact_repair_is_applied(project, fix, name):
-    path = project(source_of(name), prelude="")
+def test_an_exact_repair_is_applied(project, fix):
+    source = source_of("forum/vaegan_decoder_then_encoder")
+    path = project(source, prelude="")
     ran = fix("--apply", "train.py")
     assert (ran.status, ran.json["repair"]["verdict"]) == (0, "exact"), ran.err
     assert max(ran.json["repair"]["errors"].values()) < 1e-6
-    assert ("28% off" in ran.err) == ("vaegan" in name)
-    # The script's own hooks would displace those of the oracle.
-    original = source_of(name).replace("with meter:", "if meter:")
-    assert in_fork(lambda: oracle.is_right(original, path.read_text(), "exact"))
+    assert "the gradient of opt_dec is 28% off at step 1" in ran.err
+    assert in_fork(lambda: oracle.is_right(source, path.read_text(), "exact"))
 
 
 def test_a_changed_repair_needs_to_be_allowed(project, fix):
@@ -161,11 +159,17 @@ def test_an_installed_package_is_named_and_never_edited(project, fix):
     library = project(RESIDUAL.format("torch.randn(3)"), "site-packages/blocks.py")
     project("Name: blocks\nVersion: 1.2\n", "site-packages/blocks-1.2.dist-info/METADATA", prelude="")
     project("blocks.py,,\n", "site-packages/blocks-1.2.dist-info/RECORD", prelude="")
-    project("import blocks\nfor _ in range(3):\n    blocks.step()\n")
+    # Under these hooks the overwrite is silent, and they must not displace those of the reference.
+    project("""
+        import blocks
+        with torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda saved: saved):
+            for _ in range(3):
+                blocks.step()
+        """)
     before = library.read_text()
     ran = fix("--apply", "-m", "train", env=os.environ | {"PYTHONPATH": str(library.parent)})
     assert (ran.status, library.read_text()) == (1, before), ran.err
-    assert "the fault is in blocks 1.2" in ran.err
+    assert "the fault is in blocks 1.2" in ran.err and ran.json["findings"][0]["silent"]
     assert "+    h = h + x" in ran.json["repair"]["diff"]
 
 

@@ -12,7 +12,8 @@ from tests.cases import load
 from tests.support import in_fork, observe
 
 GAN = """
-G, D = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 3)), nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1))
+G = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 3))
+D = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1))
 opt_g, opt_d = torch.optim.SGD(G.parameters(), 0.1), torch.optim.SGD(D.parameters(), 0.1)
 def losses(x):
     score = D(G(x))
@@ -255,6 +256,87 @@ SHAPES = {
         """),
         "for _ in range(3):\n    features = G(data[0])\n",
     ),
+    "no step moves past a continue": (
+        gan("""
+        for x in data:
+            loss_d, loss_g = losses(x)
+            opt_d.zero_grad()
+            loss_d.backward(retain_graph=True)
+            opt_d.step()
+            if loss_g.isnan():
+                continue
+            opt_g.zero_grad()
+            loss_g.backward()
+            opt_g.step()
+        """),
+        "    opt_d.step()\n    if loss_g.isnan():",
+    ),
+    "no step moves past a backward that has not run yet": (
+        gan("""
+        for i, x in enumerate(data):
+            loss_d, loss_g = losses(x)
+            opt_d.zero_grad()
+            loss_d.backward(retain_graph=True)
+            opt_d.step()
+            opt_g.zero_grad()
+            if i > 1000:
+                D(G(x)).mean().backward()
+            loss_g.backward()
+            opt_g.step()
+        """),
+        "    opt_d.step()\n    opt_g.zero_grad()",
+    ),
+    "losses that were all built before the first step": (
+        gan("""
+        terms = [G(x).square().mean() for x in data]
+        for loss in terms:
+            opt_g.zero_grad()
+            loss.backward()
+            opt_g.step()
+        """),
+        "with torch.autograd.graph.allow_mutation_on_saved_tensors():\n    terms",
+    ),
+    "labels that are filled again": (
+        gan("""
+        label = torch.empty(5, 1)
+        for x in data:
+            label.fill_(1)
+            loss = F.binary_cross_entropy(D(x).sigmoid(), label)
+            label.fill_(0)
+            loss = loss + F.binary_cross_entropy(D(-x).sigmoid(), label)
+            opt_d.zero_grad()
+            loss.backward()
+            opt_d.step()
+        """),
+        "(D(x).sigmoid(), label.clone())",
+    ),
+    "an input that is changed by the caller": (
+        gan("""
+        def score(batch):
+            return D(batch).mean()
+        for x in data.clone():
+            loss = score(x)
+            x += 0.1
+            opt_d.zero_grad()
+            (loss - score(x) / 2).backward()
+            opt_d.step()
+        """),
+        "clone()",
+    ),
+    "a moving average in two lines": (
+        gan("""
+        D.requires_grad_(False)
+        for x in data:
+            loss = D(G(x)).mean()
+            with torch.no_grad():
+                D[0].weight.mul_(0.9)
+                D[0].weight.add_(G[0].weight, alpha=0.1)
+            opt_g.zero_grad()
+            loss.backward()
+            opt_g.step()
+        """),
+        "    loss.backward()\n    with torch.no_grad():\n        D[0].weight.mul_(0.9)\n        D[0].weight.add_",
+    ),
     "a layer built with inplace": (
         module("self.act, self.other = nn.ReLU(True), None", "return self.b(self.act(self.a(x).tanh()))"),
         "nn.ReLU(False)",
@@ -331,7 +413,8 @@ CARRIED = {
     ),
     "two tensors, through an inner loop": (
         RECURRENT.format("LSTMCell") + "h = c = torch.zeros(5, 4)\nfor chunk in torch.randn(4, 2, 5, 3):\n"
-        "    loss = 0\n    for x in chunk:\n        h, c = cell(x, (h, c))\n        loss += head(h).square().mean()" + STEP,
+        "    loss = 0\n    for x in chunk:\n        h, c = cell(x, (h, c))\n"
+        "        loss += head(h).square().mean()" + STEP,
         "    c = c.detach()\n    h = h.detach()\n",
     ),
     "an attribute": (
@@ -341,14 +424,16 @@ CARRIED = {
         "self.state = tuple(part.detach() for part in self.state)\n        return",
     ),
     "a state returned by the function that trains": (
-        RECURRENT.format("GRUCell") + "def train(x, h):\n    h = cell(x, h)\n    loss = head(h).square().mean()" + STEP + "    return loss.item(), h\n"
+        RECURRENT.format("GRUCell") + "def train(x, h):\n    h = cell(x, h)\n"
+        "    loss = head(h).square().mean()" + STEP + "    return loss.item(), h\n"
         "h = None\nfor x in torch.randn(4, 5, 3):\n    loss, h = train(x, h)\n",
         "\n    h = h.detach()\n",
     ),
     "old log-probabilities": (
         "policy = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2))\n"
         "opt = torch.optim.SGD(policy.parameters(), 0.1)\nx = torch.randn(5, 3)\n"
-        "dist = torch.distributions.Categorical(logits=policy(x))\naction = dist.sample()\nold = dist.log_prob(action)\n"
+        "dist = torch.distributions.Categorical(logits=policy(x))\naction = dist.sample()\n"
+        "old = dist.log_prob(action)\n"
         "for epoch in range(3):\n    new = torch.distributions.Categorical(logits=policy(x)).log_prob(action)\n"
         "    loss = -((new - old).exp() * x[:, 0]).mean()" + STEP,
         "\nold = old.detach()\nfor epoch",

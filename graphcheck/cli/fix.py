@@ -25,6 +25,7 @@ def fix(applies: bool, allow_changed: bool, pick: int, **options: Any) -> None:
 
     from graphcheck.cli.request import Request, say
     from graphcheck.errors import GraphcheckError
+    from graphcheck.fixes import suggest
     from graphcheck.fixes.search import search
     from graphcheck.report import repair as repair_report
     from graphcheck.report import terminal
@@ -34,6 +35,7 @@ def fix(applies: bool, allow_changed: bool, pick: int, **options: Any) -> None:
     if (request.allow_writes or request.fail_fast) and any(finding.conflicts for finding in result.findings):
         say("that run ended at the first conflict; looking for the others, with your files protected")
         result = replace(request, allow_writes=False, fail_fast=False).diagnose()
+    result = suggest(result, diffs=False)
     terminal.write(terminal.report(result, verbose=request.verbose), sys.stderr)
     request.write_files(result, repair={"verdict": "none", "diff": ""})
     if result.status != 1 or result.ending == "interrupted":

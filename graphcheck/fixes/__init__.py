@@ -8,10 +8,10 @@ if TYPE_CHECKING:
     from graphcheck.findings import Result
 
 
-def suggest(result: Result) -> Result:
+def suggest(result: Result, *, diffs: bool = True) -> Result:
     """Give each overwrite the diff that `graphcheck fix` would try first. Nothing is run, so nothing is proved."""
     if not any(finding.conflicts for finding in result.findings):
         return result
-    from graphcheck.fixes.suggestions import with_diffs  # every process of a trial imports this package
+    from graphcheck.fixes.suggestions import with_first_candidates  # every process of a trial imports this package
 
-    return with_diffs(result)
+    return with_first_candidates(result, diffs)

@@ -64,7 +64,7 @@ def _strategies(program: Program, conflicts: Sequence[Conflict]) -> list[Strateg
     first, read = conflicts[0], conflicts[0].reads[0]
     if first.write.optimizer and detach.is_carried(program, first):
         is_spared = not any(map(program.needs_old_values, conflicts))
-        return [*([reorder.reorder] if is_spared else []), detach.detach, redo_forward.redo_forward]
+        return [reorder.reorder if is_spared else move.split_loop, detach.detach, redo_forward.redo_forward]
     if first.write.optimizer:
         exact: list[Strategy] = [move.split_loop, reorder.reorder, reorder.reorder_without_moving, move.swap_updates]
         return [*exact, redo_forward.redo_forward]
@@ -77,7 +77,9 @@ def _strategies(program: Program, conflicts: Sequence[Conflict]) -> list[Strateg
     outer = first.write.site.frames[1:]
     if read.made_at or any(isinstance(call, Backward) and call.site.frames == outer for call in program.calls):
         return [out_of_place.out_of_place, clone.clone_saved, clone.clone_written, move.move_write]
-    return [clone.clone_saved, out_of_place.out_of_place, move.move_write, clone.clone_written]
+    # Not an activation: whoever handed it in may count on the write, long after the steps that a trial sees.
+    rebinding: list[Strategy] = [out_of_place.out_of_place, clone.clone_written]
+    return [clone.clone_saved, move.move_write, *(rebinding if clone.writes_own_variable(program, first) else ())]
 
 
 def _edits(program: Program, conflicts: Sequence[Conflict], strategies: Iterable[Strategy]) -> list[Edit]:
@@ -101,6 +103,7 @@ def combinations(found: Sequence[Cause]) -> Iterator[tuple[Edit, ...]]:
 
 def last_resort(program: Program) -> list[Edit]:
     """A carried graph is not preserved: it would grow without end."""
-    if any(conflict.write.optimizer and detach.is_carried(program, conflict) for conflict in program.conflicts):
+    carried = [c for c in program.conflicts if c.write.optimizer and detach.is_carried(program, c)]
+    if any(conflict.backward.built >= conflict.write.clock for conflict in carried):
         return []
     return _edits(program, program.conflicts, [snapshot.snapshot])

@@ -10,7 +10,7 @@ from graphcheck.fixes.edits import Sources
 from graphcheck.fixes.program import Program
 
 
-def with_diffs(result: Result) -> Result:
+def with_first_candidates(result: Result, diffs: bool) -> Result:
     sources = Sources()
     try:
         causes = plan.causes(Program(sources, result))
@@ -18,7 +18,7 @@ def with_diffs(result: Result) -> Result:
         return result
     findings = list(result.findings)
     for conflicts, edits in (cause for cause in causes if cause.edits):
-        fix = Fix(edits[0].kind, edits[0].summary, sources.spliced(edits[0].splices).diff())
+        fix = Fix(edits[0].kind, edits[0].summary, sources.spliced(edits[0].splices).diff() if diffs else ())
         own = [index for index, finding in enumerate(findings) if set(finding.conflicts) & set(conflicts)]
         for index in own:
             is_shown_with_first = findings[index].blame == findings[own[0]].blame

@@ -117,6 +117,10 @@ class Verifier:
             return reason
         if not self._diagnosis.steps:
             return "cannot be checked without an optimizer"
+        if "detached-constant" in candidate.claims and candidate.edits[1:]:
+            return "cannot be checked: this detach would hide a fault in the other edits"
+        if candidate.claims != {"redone"} and (reason := moving.trained()):
+            return reason
         trials = [
             self._trials.measure(candidate.sources, reference=True),
             self._trials.measure(candidate.sources, reference=True, still=True, longer=True),
@@ -133,7 +137,7 @@ class Verifier:
             reason = held.training()
         else:  # a detach is meant to change gradients, but not values, and a state not before it has been carried
             first = None if "detached-constant" in candidate.claims else held.gradients(steps=1)
-            reason = held.steps() or held.trained() or held.losses() or first or moving.trained()
+            reason = held.steps() or held.trained() or held.losses() or first
         if reason:
             return f"with the weights held still, {reason}"
         return Proof(candidate, "changed", true.errors(), len(own.updates), (), changes_buffers=bool(held.state()))

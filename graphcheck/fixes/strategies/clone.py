@@ -11,7 +11,7 @@ from graphcheck.analysis.overwrites import Conflict
 from graphcheck.fixes import dataflow, layout
 from graphcheck.fixes.edits import File, NotApplicable
 from graphcheck.fixes.program import Edit, Program, frames
-from graphcheck.trace import Span, StaleRead
+from graphcheck.trace import StaleRead
 
 _GUESSES = 3
 _NO_TENSOR = re.compile(r"self|ctx|F|(torch|nn)(\.\w+)*|[A-Z]\w*[a-z]\w*")
@@ -34,14 +34,25 @@ def written_operand(program: Program, conflict: Conflict) -> tuple[File, ast.exp
     return file, target
 
 
+def writes_own_variable(program: Program, conflict: Conflict) -> bool:
+    """Whether the written tensor was made by a call in the function that writes it."""
+    try:
+        file, target = written_operand(program, conflict)
+    except NotApplicable:
+        return False
+    scope = file.parents[file.statements_around(target)[-1]]
+    made = (node for node in ast.walk(scope) if isinstance(node, ast.Assign) and isinstance(node.value, ast.Call))
+    return isinstance(target, ast.Name) and any(target.id in dataflow.rebinds(node) for node in made)
+
+
 def clone_saved(program: Program, conflicts: Sequence[Conflict]) -> Iterator[Edit]:
     """Every line that saves the tensor gets a clone. The trace does not say of which operand, so there are guesses."""
     try:
         hints = {ast.unparse(written_operand(program, conflicts[0])[1]).rpartition(".")[2]}
     except NotApplicable:
         hints = set()
-    reads = {read.saved_at.span: read for conflict in conflicts for read in conflict.reads}
-    choices = [_operands(program, span, read, hints) for span, read in reads.items()]
+    reads = {read.saved_at: read for conflict in conflicts for read in conflict.reads}
+    choices = [_guesses(program, read, hints) for read in reads.values()]
     if not all(choices):
         return
     for guess in range(min(_GUESSES, max(map(len, choices)))):
@@ -51,33 +62,33 @@ def clone_saved(program: Program, conflicts: Sequence[Conflict]) -> Iterator[Edi
         yield Edit("clone", f"use a clone of {names}", tuple(splices))
 
 
-def _operands(program: Program, span: Span, read: StaleRead, hints: set[str]) -> list[list[tuple[File, ast.expr]]]:
-    """Guesses at what to clone, likeliest first."""
-    file = program.sources[span.file]
-    node = file.node_at(span)
-    saves_its_result = read.made_at is not None and read.made_at.span == span
-    result = [[node]] if saves_its_result and isinstance(node, ast.expr) else []
+def _guesses(program: Program, read: StaleRead, hints: set[str]) -> list[list[tuple[File, ast.expr]]]:
+    """At what to clone, likeliest first: a result, operands by the tensor's name on any level, other operands."""
+    hints = hints | {read.name.rpartition(".")[2]} if read.name else hints
+    levels = [(file := program.sources[span.file], file.node_at(span)) for span in read.saved_at.frames]
+    named = [[(file, each) for each in _operands(node) if _mentions(file, each, hints)] for file, node in levels]
+    file, node = levels[0]
+    guesses = [*filter(None, named)][:1]
+    if read.made_at and read.made_at.span == read.saved_at.span and isinstance(node, ast.expr):
+        guesses.insert(0, [(file, node)])
+    if not read.leaf:  # otherwise a layer may have saved its own weight, which is no operand of this line
+        guesses += [[(file, each)] for each in _operands(node) if (file, each) not in named[0]]
+    return guesses
+
+
+def _operands(node: ast.AST) -> list[ast.expr]:
+    found: list[ast.expr] = []
     match node:
         case ast.BinOp(left, _, right):
-            operands = [left, right]
-        case ast.AugAssign(value=value):
-            operands = [value]
+            found = [left, right]
+        case ast.AugAssign(value=value) | ast.Subscript(slice=value):
+            found = [value]
         case ast.Call(function, arguments, keywords):
-            operands = [*arguments, *(keyword.value for keyword in keywords)]
+            found = [*arguments, *(keyword.value for keyword in keywords)]
             if isinstance(function, ast.Attribute) and not _NO_TENSOR.fullmatch(ast.unparse(function.value)):
-                operands.append(function.value)
-        case _:
-            operands = []
-    operands = [
-        part for each in operands for part in (each.elts if isinstance(each, (ast.Tuple, ast.List)) else [each])
-    ]
-    operands = [each for each in operands if not isinstance(each, (ast.Constant, ast.Starred, ast.UnaryOp))]
-    hints = hints | {read.name.rpartition(".")[2]} if read.name else hints
-    likely = [each for each in operands if _mentions(file, each, hints)]
-    if read.leaf and not likely:  # a layer saved its own weight, which is no operand of this line
-        return []
-    guesses = [*result, likely, *([each] for each in operands if each not in likely)]
-    return [[(file, operand) for operand in guess] for guess in guesses if guess]
+                found.append(function.value)
+    found = [part for each in found for part in (each.elts if isinstance(each, (ast.Tuple, ast.List)) else [each])]
+    return [each for each in found if not isinstance(each, (ast.Constant, ast.Starred, ast.UnaryOp, ast.Slice))]
 
 
 def _mentions(file: File, operand: ast.expr, hints: set[str]) -> bool:

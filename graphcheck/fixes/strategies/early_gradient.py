@@ -48,7 +48,8 @@ class EarlyGradients:
             holds = any(own in ast.walk(statement) for statement in guard.body)
             lines.append(f"{indent}if {file.code(guard.test) if holds else f'not {layout.operand(file, guard.test)}'}:")
             indent += layout.indent_step(file)
-        retains = backward.retains or bool(program.calls_in(file, between, Backward))
+        # A backward that used to come first and freed its graph shared none of it with this one.
+        retains = any(call.retains for call in (backward, *program.calls_in(file, between, Backward)))
         taking, handing = self._lines(file, conflict, own, retains)
         self.splices += [
             *layout.importing_torch(file),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from graphcheck import phrases
@@ -38,7 +39,7 @@ def move(program: Program, conflicts: Sequence[Conflict]) -> Move:
     if own is None or program.calls_in(file, [own], Backward):
         raise NotApplicable
     later = statements[statements.index(own) + 1 :]
-    chosen = [own, *(aftermath(program, file, later, changed) if write.optimizer else ())]
+    chosen = [own, *(aftermath(program, file, later, changed) if write.optimizer else _further_writes(file, own))]
     staying = [statement for statement in (*later, destination) if statement not in chosen]
     passed = [call for call in program.calls_in(file, staying, Backward) if call.reaches & changed]
     if write.optimizer:
@@ -47,6 +48,7 @@ def move(program: Program, conflicts: Sequence[Conflict]) -> Move:
         if uses_new_weights(last) and all(dataflow.called(each) & {"step", "zero_grad"} for each in chosen[1:]):
             raise NotApplicable
     _check_independent(file, parting, chosen, staying)
+    _check_no_jump(parting.stretch)
 
     # One scaler must not change its scale between a backward and its step, so two of its updates become one.
     ahead = {ast.unparse(statement) for statement in dataflow.flattened(block[block.index(destination) :])}
@@ -87,6 +89,27 @@ def _check_gradient_survives(program: Program, file: File, passed: Sequence[ast.
     touched += [call.leaves for call in program.calls_in(file, passed, GradientAccess)]
     if union(touched) & stepped:
         raise NotApplicable
+    # A backward that has not run yet, as after a warm-up, could add to the gradient where no trial would see it.
+    for statement in dataflow.flattened(passed):
+        if "backward" in dataflow.called(statement) and not program.calls_in(file, [statement], Backward):
+            raise NotApplicable
+
+
+def _check_no_jump(statements: Sequence[ast.stmt]) -> None:
+    """What is moved past a `continue` would be skipped, perhaps only long after the steps that a trial sees."""
+    if any(isinstance(node, (ast.Continue, ast.Break, ast.Return)) for each in statements for node in ast.walk(each)):
+        raise NotApplicable
+
+
+def _further_writes(file: File, write: ast.stmt) -> list[ast.stmt]:
+    """In-place calls that follow at once, as `add_` follows `mul_` in a moving average."""
+    block = file.block_of(write)
+    return list(takewhile(_writes_in_place, block[block.index(write) + 1 :]))
+
+
+def _writes_in_place(statement: ast.stmt) -> bool:
+    names = dataflow.called(statement) - {"requires_grad_"}
+    return isinstance(statement, (ast.Expr, ast.For)) and any(name.endswith("_") for name in names)
 
 
 def _check_independent(file: File, parting: Parting, chosen: Sequence[ast.stmt], passed: Sequence[ast.stmt]) -> None:
@@ -125,6 +148,7 @@ def swap_updates(program: Program, conflicts: Sequence[Conflict]) -> Edit:
     last = max((parting.second for parting in partings), key=block.index)
     if any(parting.second in early for parting in partings):
         raise NotApplicable
+    _check_no_jump(block[block.index(early[0]) : block.index(last) + 1])
     lines = layout.lifted(file, block, early, layout.indent_of(file, last))
     summary = f"make the update of line {early[0].lineno} after that of line {last.lineno}"
     return Edit("reorder", summary, (*layout.removed(file, block, early), layout.after(file, last, lines)))
@@ -134,9 +158,11 @@ def split_loop(program: Program, conflicts: Sequence[Conflict]) -> Edit:
     """A loop over optimizers becomes two: every backward, then every step."""
     file, block, step, _ = parting = program.parting(conflicts[0].write.site, conflicts[0].backward.site)
     loop = file.parents[step]
-    if parting.in_order or not isinstance(loop, ast.For) or len(program.stepped_at(conflicts[0].write.site)) < 2:
+    groups = [optimizer.parameters for optimizer in program.stepped_at(conflicts[0].write.site)]
+    stepped = union(groups)
+    if parting.in_order or not isinstance(loop, ast.For) or len(groups) < 2 or len(stepped) < sum(map(len, groups)):
         raise NotApplicable
-    stepped = union(optimizer.parameters for optimizer in program.stepped_at(conflicts[0].write.site))
+    _check_no_jump(block)
     chosen = [step, *aftermath(program, file, block[block.index(step) + 1 :], stepped)]
     backwards = program.calls_in(file, block, Backward)
     header = layout.indent_of(file, loop) + _second_header(file, loop, set().union(*map(dataflow.reads, chosen)))

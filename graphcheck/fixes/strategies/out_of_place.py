@@ -41,7 +41,7 @@ def _rewritten(file: File, node: ast.AST, op: str) -> list[Splice]:
             ]
         case ast.Call(ast.Attribute(_, method)) if method == op and op.endswith("_") and op not in _NO_TWIN:
             return _without_underscore(file, node)
-        case ast.Call() if flag := _flag(node, ""):
+        case ast.Call() if flag := _flag(node, op.replace("_", ""), after=1):
             return [*_assigned(file, node, node.args[0] if node.args else None), file.replace(flag, "False")]
         case ast.Call() if out := next((word for word in node.keywords if word.arg == "out"), None):
             return [*_assigned(file, node, out.value), layout.without_argument(file, node, out)]
@@ -78,10 +78,11 @@ def _assigned(file: File, call: ast.expr, target: ast.expr | None) -> list[Splic
     return [Splice(file.path, file.start(statement), file.start(statement), f"{file.code(target)} = ")]
 
 
-def _flag(call: ast.Call, layer: str) -> ast.expr | None:
+def _flag(call: ast.Call, layer: str, after: int = 0) -> ast.expr | None:
+    """The `True` that asks for the op in place. A function takes it one place later than the layer does."""
     position = _POSITIONAL_FLAG.get(layer)
     given = [word.value for word in call.keywords if word.arg == "inplace"]
-    given += call.args[position : position + 1] if position is not None else []
+    given += call.args[position + after :][:1] if position is not None else []
     return next((flag for flag in given if isinstance(flag, ast.Constant) and flag.value is True), None)
 
 
