@@ -94,7 +94,7 @@ def watching(
         raise
     report._ending = {"ending": "the block finished"}
     if fault := session.analysis.history.fault:
-        raise GraphcheckError(f"graphcheck failed while it was watching, so it may have missed something:\n{fault}")
+        raise GraphcheckError(f"could not check: {fault}")
 
 
 def assert_clean(

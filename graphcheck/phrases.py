@@ -109,7 +109,11 @@ def groups(leaves: Iterable[Leaf]) -> dict[str, list[Leaf]]:
 
 
 def networks(leaves: Iterable[Leaf]) -> str:
-    return listed(groups(leaves))
+    found = groups(leaves)
+    members = [each for group in found.values() for each in group]
+    if len(found) > 3 and (module := common_module(members)):
+        return f"{len(members)} parameters of {module}"
+    return listed(found)
 
 
 def common_module(leaves: Iterable[Leaf]) -> str | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 # Places
@@ -265,7 +265,7 @@ class RefusedWrite:
     shape: tuple[int, ...]
     leaf: Leaf | None  # the target, or the leaf that it is a view of
     made_at: Site | None
-    made_by: str | None
+    made_by: str | None  # the op, if what was made there is a view
 
 
 @dataclass(frozen=True)
@@ -287,9 +287,26 @@ class Remark:
     """Something that limits what the run can claim."""
 
     text: str
-    fault: bool = field(default=False)  # a failure of graphcheck's own
+
+
+@dataclass(frozen=True)
+class Failure:
+    """The recorder may have missed something, so the run cannot be called clean."""
+
+    text: str
+    is_limit: bool = False  # and it has stopped recording
 
 
 Event: TypeAlias = (
-    Backward | Deposit | BackwardEnd | GradientAccess | NewOptimizer | Step | Strays | Census | Refusal | Remark
+    Backward
+    | Deposit
+    | BackwardEnd
+    | GradientAccess
+    | NewOptimizer
+    | Step
+    | Strays
+    | Census
+    | Refusal
+    | Remark
+    | Failure
 )

@@ -95,6 +95,10 @@ BUGGY = {
         "value = loss_of(a(batch())).item()  # blame; loss = torch.tensor(value * 2, requires_grad=True); loss.backward(); opt.step()",
     ),
     "an optimizer for a copy": ("no-gradient", "import copy\nopt = sgd(copy.deepcopy(a))", "a.zero_grad(); loss_of(a(batch())).backward(); opt.step()"),
+    "a layer left out of an optimizer of the user's own": (
+        "unoptimized-parameter", "class Own(torch.optim.SGD):\n  def __init__(self, ps): super().__init__(ps, 0.1)\nopt = Own(a.parameters())  # blame",
+        "opt.zero_grad(); loss_of(b(a(batch()))).backward(); opt.step()",
+    ),
     "unfrozen after the forward": (
         "late-freeze", "opt = sgd(a, b)",
         "a.weight.requires_grad = False; loss = loss_of(b(a(batch()))); a.weight.requires_grad = True  # blame; opt.zero_grad(); loss.backward(); opt.step()",

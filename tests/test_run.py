@@ -155,11 +155,18 @@ def test_bad_input_is_exit_2_with_its_cause(project, graphcheck_run, arguments, 
 
 
 def test_a_torch_that_lacks_what_we_need_is_refused(project, graphcheck_run):
-    project("", "torch/__init__.py", prelude="__version__ = '0.1'\n")
     project("import torch; print('ran')", prelude="")
-    ran = graphcheck_run("train.py")
+    damage = """
+        import sys
+        def remove_a_private_function(event, arguments):
+            if event == "import" and arguments[0].startswith("graphcheck.record"):
+                vars(sys.modules["torch"]._C).pop("_current_autograd_node", None)
+        sys.addaudithook(remove_a_private_function)
+    """
+    project(damage, "site/sitecustomize.py", prelude="")
+    ran = graphcheck_run("train.py", env={**os.environ, "PYTHONPATH": "site"})
     assert (ran.status, ran.out) == (2, "")
-    assert "torch 0.1 has no torch.Tensor._version" in ran.err
+    assert "torch._C._current_autograd_node is missing" in ran.err
 
 
 @pytest.mark.parametrize(

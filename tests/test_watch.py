@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import graphcheck
-from graphcheck.record import torch_api
+from graphcheck.record import saves, torch_api
 
 
 def overwrite():
@@ -163,6 +163,16 @@ def test_a_transformer_keeps_its_fast_path_and_can_be_scripted():
         with graphcheck.watch():
             assert torch.equal(encoder(x, src_key_padding_mask=padding), plain)
             torch.jit.script(encoder)
+
+
+def test_past_its_limit_it_gives_up_with_a_message_and_the_program_goes_on(monkeypatch):
+    monkeypatch.setattr(saves, "MAX_ALIVE", 100)
+    x = y = torch.ones((), requires_grad=True)
+    with pytest.raises(graphcheck.GraphcheckError, match="more than 100 saved tensors"), graphcheck.watch():
+        for _ in range(200):
+            y = y.sin()
+        y.backward()
+    assert x.grad > 0
 
 
 def test_assert_clean():

@@ -10,6 +10,7 @@ from graphcheck.trace import (
     BackwardEnd,
     Event,
     FailedReduction,
+    Failure,
     GradientAccess,
     Graph,
     NewOptimizer,
@@ -60,11 +61,10 @@ class History:
                 self.optimizers = [o for o in self.optimizers if o.alive or dead[o.name] is o] + [optimizer]
             case NoGraph() | RefusedWrite() | FailedReduction():
                 self._refusal = event
-            case Remark(text, fault):
-                if fault:
-                    self.fault = self.fault or text
-                elif text not in self.remarks:
-                    self.remarks.append(text)
+            case Remark(text) if text not in self.remarks:
+                self.remarks.append(text)
+            case Failure(text):
+                self.fault = self.fault or text
 
     def last_refusal(self, kind: type[_Refusal]) -> _Refusal | None:
         return self._refusal if isinstance(self._refusal, kind) else None

@@ -151,6 +151,11 @@ class Ledger:
         assert self._last_backward is not None
         return self._last_backward.site
 
+    @property
+    def owned(self) -> Leaves:
+        """The parameters that are in some optimizer."""
+        return frozenset().union(*(optimizer.parameters for optimizer in self.accounts))
+
     def appliers(self, site: Site) -> list[Optimizer]:
         """The optimizers that ever applied gradient from this line."""
         return [optimizer for optimizer, account in self.accounts.items() if site in account.fed_by]

@@ -41,8 +41,9 @@ class Mode(TorchFunctionMode):
             finally:
                 torch_api.push_mode(self)
 
-        torch_api.script_as(has_torch_function, "aten::has_torch_function")
-        return has_torch_function
+        stand_in = torch_api.StandIn(original, has_torch_function)
+        torch_api.script_as(stand_in, "aten::has_torch_function")
+        return stand_in
 
     def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         if self.rewrite and (kwargs or func in self.rewrite[0]):

@@ -32,7 +32,7 @@ from graphcheck.record.saves import Saves
 from graphcheck.record.stacks import Stack
 from graphcheck.record.steps import Stepping, Steps
 from graphcheck.record.writes import Writes
-from graphcheck.trace import Event, NewOptimizer, Remark
+from graphcheck.trace import Event, Failure, NewOptimizer, Remark
 
 # Functions whose calls are always shown, and what may replace those calls and any other that has keywords.
 Rewrite: TypeAlias = tuple[tuple[Any, ...], Callable[..., tuple[Any, tuple[Any, ...], Any]]]
@@ -51,6 +51,7 @@ class Listener:
 class ThreadState(threading.local):
     def __init__(self) -> None:
         self.entered = False
+        self.stands_aside = False  # our hooks are off, for a torch.func transform
         self.call: tuple[Op, Sequence[torch.Tensor], list[torch.Tensor] | None] | None = None  # op, inputs, targets
         self.step: Stepping | None = None
         self.segments: list[Segment] = []
@@ -151,7 +152,11 @@ class Recorder:
         if "fault" not in self._remarks:
             self._remarks.add("fault")
             for listener in self.listeners:
-                listener.on_event(Remark(traceback.format_exc(), fault=True))
+                listener.on_event(Failure(f"a fault of graphcheck's own; please report it:\n{traceback.format_exc()}"))
+
+    def give_up(self, reason: str) -> None:
+        self.active = False
+        self.emit(Failure(reason, is_limit=True))
 
     def looking(self) -> Looking:
         return Looking(self)

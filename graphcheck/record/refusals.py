@@ -84,7 +84,8 @@ class Refusals:
             if "leaf Variable" in message:
                 note = recorder.notes.of_leaf(base)
                 recorder.names.name_new(note.bit, inputs_too=True)
-                leaf, made, made_by = note.leaf, note.flag_set or note.made_at, None
+                leaf = note.leaf
+                made = made or note.flag_set or note.made_at
             elif not maker and (cuts := recorder.notes.of(target).cuts):
                 made_by, made = list(cuts)[-1]
             name = leaf.name if leaf else recorder.names.of_tensors([target]).get(id(target))

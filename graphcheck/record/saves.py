@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import wraps
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from graphcheck.record.replays import Segment
 
 __tracebackhide__ = True  # from pytest
+
+MAX_ALIVE = 2_000_000  # our records of them take about a gigabyte
 
 
 class Save:
@@ -84,6 +86,7 @@ class Saves:
         torch_api.patch(undo, "exit_hooks", self._decompose)
         torch_api.patch(undo, "slot_hooks", self._chain)
         torch_api.patch(undo, "disable_hooks", self._stand_aside)
+        torch_api.patch(undo, "enable_hooks", self._come_back)
 
     def pack(self, tensor: torch.Tensor) -> Save:
         with without_torch_function():
@@ -176,9 +179,11 @@ class Saves:
         return Op("", self.recorder.clock), (), None
 
     def _enlist(self, save: Save, tensor: torch.Tensor, targets: list[torch.Tensor] | None) -> None:
+        if not self.recorder.active:  # a thread can outlive the watch
+            return
         self._unsorted.append(weakref.ref(save))
-        if len(self._unsorted) > 100_000:
-            self.sort()
+        if len(self._unsorted) > MAX_ALIVE // 20 and len(self.alive()) > MAX_ALIVE:
+            self.recorder.give_up(f"more than {MAX_ALIVE:,} saved tensors are alive at once, which is the limit")
         if targets and save.op.name.endswith("_norm"):  # in training mode it updates its statistics, and needs none
             save.exempt = any(tensor is target for target in targets)
         if torch_api.has_storage(tensor):
@@ -271,24 +276,27 @@ class Saves:
 
         return register_hooks
 
-    def _stand_aside(self, disable: Callable[[str], Any]) -> Callable[[str], Any]:
-        @contextmanager
-        def aside(message: str) -> Iterator[None]:
-            thread = self.recorder.thread
-            ours_on_top = thread.entered and not thread.their_hooks and torch_api.hooks_allowed()
-            with ExitStack() as undo:
-                if ours_on_top:
-                    self.recorder.remark("graphs inside torch.func transforms were left to PyTorch's own checks")
-                    torch_api.pop_hooks()
-                    undo.callback(torch_api.push_hooks, self.pack, self.unpack)
-                with disable(message):
-                    yield
-
+    def _stand_aside(self, disable: Callable[..., None]) -> Callable[..., None]:
         @wraps(disable)
-        def disable_saved_tensors_hooks(error_message: str) -> Any:
-            return aside(error_message)
+        def disable_hooks(message: str, fail_if_non_empty: bool = True) -> None:
+            thread = self.recorder.thread
+            if fail_if_non_empty and thread.entered and not thread.their_hooks and not thread.stands_aside:
+                self.recorder.remark("graphs inside torch.func transforms were left to PyTorch's own checks")
+                torch_api.pop_hooks()
+                thread.stands_aside = True
+            return disable(message) if fail_if_non_empty else disable(message, False)
 
-        return disable_saved_tensors_hooks
+        return disable_hooks
+
+    def _come_back(self, enable: Callable[[], None]) -> Callable[[], None]:
+        @wraps(enable)
+        def enable_hooks() -> None:
+            enable()
+            if self.recorder.thread.stands_aside:
+                self.recorder.thread.stands_aside = False
+                torch_api.push_hooks(self.pack, self.unpack)
+
+        return enable_hooks
 
 
 # Stands for the old values of a parameter that FSDP had freed by the time its shard was stepped.

@@ -8,7 +8,7 @@ import sysconfig
 from collections.abc import Iterator
 from enum import Enum
 from functools import cache, lru_cache
-from itertools import islice
+from itertools import dropwhile, islice
 from pathlib import PurePath
 from types import CodeType, FrameType
 from typing import TypeAlias
@@ -99,6 +99,11 @@ def _until_user_code() -> Iterator[FrameType]:
         if owner(frame.f_code.co_filename) is not Owner.PLATFORM:
             return
         yield frame
+
+
+def outside(functions: set[str], stack: Stack) -> Stack:
+    """The stack without its innermost frames that are in functions of these qualified names."""
+    return tuple(dropwhile(lambda entry: _codes[entry >> _OFFSET_BITS].co_qualname in functions, stack))
 
 
 def here() -> Site:

@@ -65,7 +65,9 @@ class Steps:
         def __init__(optimizer: torch.optim.Optimizer, /, *args: Any, **kwargs: Any) -> None:
             construct(optimizer, *args, **kwargs)
             with self.recorder.looking():
-                self.track(optimizer).described.created = stacks.here()
+                # A subclass of the user's comes here through its own constructor, which is not the line to show.
+                own = {f"{kind.__qualname__}.__init__" for kind in type(optimizer).__mro__}
+                self.track(optimizer).described.created = stacks.resolve(stacks.outside(own, stacks.capture()))
 
         return __init__
 

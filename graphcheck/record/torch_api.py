@@ -22,7 +22,7 @@ def _require(path: str) -> Any:
     try:
         return reduce(getattr, path.split(".")[1:], torch)
     except AttributeError:
-        raise GraphcheckError(f"torch {torch.__version__} has no {path}, which graphcheck needs") from None
+        raise GraphcheckError(f"{path} is missing from this torch, and graphcheck needs it") from None
 
 
 for _path in ("torch.Tensor._version", "torch.Tensor._base", "torch.autograd.graph.Node._sequence_nr"):
@@ -37,7 +37,6 @@ current_node = _require("torch._C._current_autograd_node")
 next_sequence_number = _require("torch._C._autograd._get_sequence_nr")
 push_hooks = _require("torch._C._autograd._push_saved_tensors_default_hooks")
 pop_hooks = _require("torch._C._autograd._pop_saved_tensors_default_hooks")
-hooks_allowed = _require("torch._C._autograd._saved_tensors_hooks_is_enabled")
 push_mode = _require("torch._C._push_on_torch_function_stack")
 pop_mode = _require("torch._C._pop_torch_function_stack")
 _count_modes = _require("torch._C._len_torch_function_stack")
@@ -59,7 +58,8 @@ PATCHES: dict[str, tuple[Any, str]] = {
     # A slot takes one pair of hooks, and ours is there first.
     "slot_hooks": (SavedTensor, "register_hooks"),
     # torch.func refuses to run under saved-tensor hooks.
-    "disable_hooks": (torch.autograd.graph, "disable_saved_tensors_hooks"),
+    "disable_hooks": (torch._C._autograd, _require("torch._C._autograd._saved_tensors_hooks_disable").__name__),
+    "enable_hooks": (torch._C._autograd, _require("torch._C._autograd._saved_tensors_hooks_enable").__name__),
     # Function.apply ends in super().apply, so this is reached even through an alias bound earlier.
     "apply": (_require("torch.autograd.function._SingleLevelFunction"), "apply"),
     # Under hooks a saved Parameter comes back as a bare tensor, without its attributes.
@@ -93,11 +93,39 @@ def patch(undo: ExitStack, name: str, replace: Callable[[Any], Any]) -> None:
     setattr(owner, attribute, replace(original))
 
 
+class StandIn:
+    """Takes a function's place, and compares equal to it.
+
+    Dynamo builds its tables of known functions once. They have to hold for the patch and for the original alike.
+    """
+
+    def __init__(self, original: Callable[..., Any], replacement: Callable[..., Any]) -> None:
+        self.original, self.replacement = original, replacement
+        self.__name__, self.__doc__ = original.__name__, original.__doc__
+        self.__module__ = original.__module__
+
+    def __call__(self, *args: Any) -> Any:
+        return self.replacement(*args)
+
+    def __eq__(self, other: object) -> bool:
+        return self.original is (other.original if isinstance(other, StandIn) else other)
+
+    def __hash__(self) -> int:
+        return hash(self.original)
+
+    def __reduce__(self) -> str:
+        return self.__name__
+
+
 def apply_function(function: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return vars(_FunctionBase)["apply"](function, *args, **kwargs)
 
 
+_scriptable: list[object] = []
+
+
 def script_as(function: Callable[..., Any], operator: str) -> None:
+    _scriptable.append(function)  # TorchScript remembers it by its id, which must not pass to another object
     _register_builtin(function, operator)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import wraps
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -167,14 +166,13 @@ class Writes:
             save.sharer = Write(site, self.recorder.clock, how, seen=False, bumps_version=False)
 
     def _note_sharing(self, original: Callable[[Any], torch.Tensor]) -> Callable[[Any], torch.Tensor]:
-        @wraps(original)
-        def from_numpy(array: Any, /) -> torch.Tensor:
+        def from_numpy(array: Any) -> torch.Tensor:
+            if torch.compiler.is_compiling():
+                return torch.as_tensor(array)
             tensor = original(array)
-            if not torch.compiler.is_compiling() and self.recorder.active:
-                with self.recorder.looking():
-                    self.borrowed(tensor, "from_numpy")
-                    self.recorder.flow.rebuild(tensor, array)
+            with self.recorder.looking():
+                self.borrowed(tensor, "from_numpy")
+                self.recorder.flow.rebuild(tensor, array)
             return tensor
 
-        from_numpy.__module__, from_numpy.__qualname__ = "torch", "from_numpy"  # so that it can be pickled
-        return from_numpy
+        return torch_api.StandIn(original, from_numpy)

@@ -44,8 +44,7 @@ def report(result: Result, *, verbose: bool = False) -> Iterator[Text]:
         yield from _training_table(result)
         yield line()
     if result.fault:
-        yield line(("graphcheck failed while it was watching; please report this:", _STYLES["error"]))
-        yield from map(line, result.fault.splitlines())
+        yield from map(line, f"graphcheck: {result.fault}".splitlines())
     for caveat in summary.caveats(result):
         yield line(("note", "bold"), f": {caveat}")
     yield line((summary.headline(result), ("bold green", "bold", _STYLES["error"])[result.status]))

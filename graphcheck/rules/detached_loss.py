@@ -18,8 +18,7 @@ def check(analysis: Analysis) -> Iterator[Finding]:
     if event is None:
         return
     backward, loss = event.backward, phrases.loss(event.backward.site)
-    trained: Leaves = frozenset().union(*(optimizer.parameters for optimizer in analysis.ledger.accounts))
-    wanted = event.unused or backward.inputs or trained
+    wanted = event.unused or backward.inputs or analysis.ledger.owned
     causes = _causes(_cuts.reaching(backward), wanted)
     if (switch := event.switched_off_at) and isinstance(source.statement_at(switch.span), ast.Expr):
         causes = [cut._replace(kind="grad_mode", site=switch) for cut in causes if cut.kind == "no_grad"][:1] or causes

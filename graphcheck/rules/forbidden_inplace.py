@@ -25,6 +25,8 @@ def check(analysis: Analysis) -> Iterator[Finding]:
     if event is None:
         return
     kind, origin = next((kind, origin) for words, kind, origin in _KINDS if words in event.message)
+    if event.leaf and event.made_by:
+        origin = "makes that view"
     target = source.written_name(event.site.span) or event.name or "its target"
     fixes = [Fix("clone", f"clone {target} first, and write into the clone")]
     if rewritten := out_of_place(event.site, event.op):

@@ -17,9 +17,11 @@ def check(analysis: Analysis) -> Iterator[Finding]:
         step, optimizer = account.last_step, account.optimizer
         if step is None or account.steps < 2 or optimizer.sharded or optimizer.name in named:
             continue
-        starved = step.trainable - ledger.deposited - account.updated
+        # If all that it holds is frozen, that is a cause only where the gradient goes to no optimizer at all.
+        trainable = step.trainable or (optimizer.parameters if _has_only_strays(ledger) else frozenset())
+        starved = trainable - ledger.deposited - account.updated
         if starved and (
-            finding := _judge(ledger, account, starved, whole=starved == step.trainable and not account.updated)
+            finding := _judge(ledger, account, starved, whole=starved == trainable and not account.updated)
         ):
             named.add(optimizer.name)
             yield finding
@@ -35,14 +37,15 @@ def _judge(ledger: Ledger, account: Account, starved: Leaves, *, whole: bool) ->
     if not whole:
         return None
     name, step = account.optimizer.name, account.last_step
-    owned = frozenset().union(*(optimizer.parameters for optimizer in ledger.accounts))
-    if (strays := frozenset(ledger.strays) - owned) and not any(other.updated for other in ledger.accounts.values()):
+    if _has_only_strays(ledger):
+        strays = frozenset(ledger.strays) - ledger.owned
         blame = account.optimizer.created or step.site
-        marks = [Label(blame.span, "takes parameters that the loss does not use", primary=True)]
+        marks = [Label(blame.span, "takes parameters that get no gradient", primary=True)]
         marks += labels(step.site, "changes nothing", calls=STEP)
         message = f"the gradient goes to {phrases.networks(strays)}, but {name} holds other parameters"
         fix = Fix(
-            "rebuild-optimizer", f"create {name} from the model that runs, after its parameters were replaced or moved"
+            "rebuild-optimizer",
+            f"create {name} from the model that runs, after its parameters were added, replaced or moved",
         )
         return _finding(account, "error", message, blame, None, starved | strays, marks, fix)
     marks = labels(step.site, f"has stepped {account.steps} times with no gradient", primary=True, calls=STEP)
@@ -57,6 +60,10 @@ def _judge(ledger: Ledger, account: Account, starved: Leaves, *, whole: bool) ->
         marks,
         fix,
     )
+
+
+def _has_only_strays(ledger: Ledger) -> bool:
+    return bool(ledger.strays.keys() - ledger.owned) and not any(other.updated for other in ledger.accounts.values())
 
 
 def _cut_off(account: Account, cut: Cut, backward: Backward) -> Finding:

@@ -58,15 +58,15 @@ def advise(case: Case) -> tuple[list[str], list[Fix]]:
         return [f"moving the step would also change the forward of {stepped} that now follows it"], [redo]
     if not backward.accumulates:
         return [], [Fix("reorder", f"move {case.writing} after {case.needing}"), redo]
-    if shared:
+    steps_again = any(isinstance(call, Step) and call.optimizer is optimizer for call in conflict.between)
+    if shared or steps_again:
         early = (
             f"take the gradient of {loss} with torch.autograd.grad before {case.writing}, and assign "
             "it to .grad where its backward is now"
         )
-        return [
-            f"both losses train {phrases.networks(shared)}, so moving the step would mix their "
-            "gradients, or lose one to zero_grad()"
-        ], [Fix("early-gradient", early), redo]
+        reason = f"both losses train {phrases.networks(shared)}" if shared else f"{optimizer.name} steps again first"
+        trap = f"{reason}, so moving the step would mix two gradients, or lose one to zero_grad()"
+        return [trap], [Fix("early-gradient", early), redo]
     confined = backward.inputs is not None
     notes = [] if confined else [f"moving the step alone would add the gradient of {loss} to {stepped}"]
     own = "" if confined else f", and keep {loss} to its own parameters with {inputs}"

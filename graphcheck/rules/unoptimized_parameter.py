@@ -13,7 +13,7 @@ def check(analysis: Analysis) -> Iterator[Finding]:
     ledger = analysis.ledger
     if not ledger.strays or any(optimizer.sharded for optimizer in ledger.accounts):
         return
-    owned = frozenset().union(*(optimizer.parameters for optimizer in ledger.accounts))
+    owned = ledger.owned
     groups: dict[tuple[Optimizer, bool], set[Leaf]] = {}
     for leaf, site in ledger.strays.items():
         if leaf not in owned and (appliers := ledger.appliers(site)):

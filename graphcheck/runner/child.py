@@ -11,6 +11,7 @@ import shutil
 import signal
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from types import ModuleType
 from typing import NoReturn
@@ -38,8 +39,22 @@ def start() -> None:
         if not settings.compile:
             compilation.switch_off(torch, Once(channel, "uncompiled"))
 
-    when_imported("torch", adapt)
+    when_torch_is_imported(channel, adapt)
     importlib.import_module(settings.probe).start(channel, settings)
+
+
+def when_torch_is_imported(channel: Channel, set_up: Callable[[ModuleType], None]) -> None:
+    """If we cannot work with this torch the run ends here, where the script cannot catch that and seem clean."""
+
+    def guarded(torch: ModuleType) -> None:
+        try:
+            importlib.import_module("graphcheck.record.torch_api")
+            set_up(torch)
+        except Exception as error:
+            channel.send("unusable", f"cannot work with torch {getattr(torch, '__version__', '')}: {error}".encode())
+            park(channel)
+
+    when_imported("torch", guarded)
 
 
 class Once:

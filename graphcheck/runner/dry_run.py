@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import pickle
 import signal
 from dataclasses import replace
@@ -87,13 +88,13 @@ def _protection_remarks(protection: Protection, crash: str) -> list[str]:
     level = "Python writes redirected, " + (
         "all others blocked" if protection.kernel_enforced else "others not covered"
     )
-    paths = phrases.listed(map(source.shown_path, protection.held_back))
+    written = set(protection.held_back)
+    outermost = [source.shown_path(path) for path in protection.held_back if os.path.dirname(path) not in written]
+    paths = phrases.listed(sorted(outermost, key=os.path.isabs))
     remarks = [f"held back writes to {paths} ({level})" if paths else f"no writes to hold back ({level})"]
     if protection.commands and not protection.kernel_enforced:
-        remarks.append(
-            "the script ran "
-            f"{phrases.listed(command.split()[0] for command in protection.commands)}, which may have changed real files"
-        )
+        programs = phrases.listed(command.split()[0] for command in protection.commands)
+        remarks.append(f"the script ran {programs}, which may have changed real files")
     if "Permission denied" in crash or "PermissionError" in crash:
         remarks.append("if a blocked write caused the crash, allow it with --writable DIR or --allow-writes")
     return remarks

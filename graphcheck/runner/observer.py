@@ -9,16 +9,13 @@ import pickle
 import sys
 import threading
 import time
-from types import ModuleType
 
 from graphcheck.analysis.budget import Budget
-from graphcheck.errors import GraphcheckError
-from graphcheck.runner.child import park
-from graphcheck.runner.imports import when_imported
+from graphcheck.runner.child import park, when_torch_is_imported
 from graphcheck.runner.settings import Channel, Settings
 from graphcheck.selection import Selection
 from graphcheck.session import LOCATING_RULE, Session
-from graphcheck.trace import Backward, Census, Deposit, Event, GradientAccess, NewOptimizer, Strays
+from graphcheck.trace import Backward, Census, Deposit, Event, Failure, GradientAccess, NewOptimizer, Strays
 
 # A process can be killed at any moment. The first events are each published at once, and later ones in batches.
 _PUBLISHED_AT_ONCE = 300
@@ -26,14 +23,7 @@ _SECONDS_BETWEEN_BATCHES = 0.5
 
 
 def start(channel: Channel, settings: Settings) -> None:
-    def arm(_: ModuleType) -> None:
-        try:
-            Observer(channel, settings).begin()
-        except GraphcheckError as error:
-            channel.send("unusable", str(error).encode())
-            park(channel)
-
-    when_imported("torch", arm)
+    when_torch_is_imported(channel, lambda torch: Observer(channel, settings).begin())
 
 
 class Observer:
@@ -88,7 +78,11 @@ class Observer:
         elif not self._batching:
             self._batching = True
             _thread.start_new_thread(self._publish_batches, ())
-        if is_spent or (can_stop and self._settings.fail_fast and self._has_failed()):
+        if (
+            is_spent
+            or (isinstance(event, Failure) and event.is_limit)
+            or (can_stop and self._settings.fail_fast and self._has_failed())
+        ):
             self._publish()
             park(self._channel)
 
