@@ -337,6 +337,20 @@ SHAPES = {
         """),
         "    loss.backward()\n    with torch.no_grad():\n        D[0].weight.mul_(0.9)\n        D[0].weight.add_",
     ),
+    "two frozen layers decay in one block": (
+        gan("""
+        D.requires_grad_(False)
+        for x in data:
+            loss = D(G(x)).mean()
+            with torch.no_grad():
+                D[0].weight *= 0.9
+                D[2].weight *= 0.8
+            opt_g.zero_grad()
+            loss.backward()
+            opt_g.step()
+        """),
+        "    loss.backward()\n    with torch.no_grad():\n        D[0].weight *= 0.9\n        D[2].weight *= 0.8",
+    ),
     "a layer built with inplace": (
         module("self.act, self.other = nn.ReLU(True), None", "return self.b(self.act(self.a(x).tanh()))"),
         "nn.ReLU(False)",

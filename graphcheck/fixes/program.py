@@ -75,7 +75,7 @@ def written(conflict: Conflict) -> Leaves:
 def uses_new_weights(conflict: Conflict) -> bool:
     """Whether a forward between the write and the backward reads what was written."""
     calls = (call for call in (*conflict.between, conflict.backward) if isinstance(call, (Backward, Step)))
-    return any(call.forwarded & written(conflict) for call in calls)
+    return any(call.forwarded & written(conflict) for call in calls if call.site != conflict.write.site)
 
 
 class Program:

@@ -108,6 +108,8 @@ def _further_writes(file: File, write: ast.stmt) -> list[ast.stmt]:
 
 
 def _writes_in_place(statement: ast.stmt) -> bool:
+    if isinstance(statement, ast.AugAssign):
+        return not isinstance(statement.target, ast.Name)
     names = dataflow.called(statement) - {"requires_grad_"}
     return isinstance(statement, (ast.Expr, ast.For)) and any(name.endswith("_") for name in names)
 
