@@ -450,7 +450,24 @@ CARRIED = {
         "old = dist.log_prob(action)\n"
         "for epoch in range(3):\n    new = torch.distributions.Categorical(logits=policy(x)).log_prob(action)\n"
         "    loss = -((new - old).exp() * x[:, 0]).mean()" + STEP,
-        "\nold = old.detach()\nfor epoch",
+        "with torch.no_grad():\n    dist = torch.distributions.Categorical(logits=policy(x))\naction",
+    ),
+    "a rollout in a function of its own": (
+        textwrap.dedent("""
+        policy = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1))
+        opt = torch.optim.SGD(policy.parameters(), 0.1)
+        def rollout():
+            return [(x, policy(x)) for x in torch.randn(5, 3)]
+        def update(memory):
+            for x, old in memory:
+                opt.zero_grad()
+                (policy(x) - old / 2).exp().backward(retain_graph=True)
+                opt.step()
+        for _ in range(2):
+            memory = rollout()
+            update(memory)
+        """),
+        "    with torch.no_grad():\n        memory = rollout()\n    update",
     ),
 }  # fmt: skip
 

@@ -49,7 +49,7 @@ def _neighbour(file: File, statement: ast.stmt, step: int) -> ast.stmt:
     return block[index]
 
 
-def shifted(file: File, first: int, last: int, old: str, new: str) -> list[str]:
+def _shifted(file: File, first: int, last: int, old: str, new: str) -> list[str]:
     """These lines with another indent. Those inside a string stay as they are."""
     strings = [node for node in file.parents if isinstance(node, (ast.Constant, ast.JoinedStr))]
     quoted = {number for node in strings for number in range(node.lineno + 1, last_line(node) + 1)}
@@ -74,7 +74,7 @@ def lifted(
                 lines += _under_header(file, statement, chosen, indent, comments)
         elif _begins_line(file, statement) and _ends_line(file, statement):
             first = _first_line(file, statement) if comments else statement.lineno
-            lines += shifted(file, first, last_line(statement), indent_of(file, statement), indent)
+            lines += _shifted(file, first, last_line(statement), indent_of(file, statement), indent)
         else:
             lines.append(indent + file.code(statement))
     return lines
@@ -90,7 +90,7 @@ def _under_header(file: File, outer: ast.stmt, chosen: Collection[ast.stmt], ind
     )
     if not body and isinstance(outer, ast.If):
         return [f"{indent}if not {operand(file, outer.test)}:", *orelse]
-    header = shifted(file, outer.lineno, _first_line(file, outer.body[0]) - 1, own, indent)
+    header = _shifted(file, outer.lineno, _first_line(file, outer.body[0]) - 1, own, indent)
     return [*filter(str.strip, header), *body, *([f"{indent}else:", *orelse] if orelse else [])]
 
 
@@ -148,6 +148,16 @@ def instead(file: File, statement: ast.stmt, lines: Sequence[str]) -> Splice:
     if not (_begins_line(file, statement) and _ends_line(file, statement)):
         raise NotApplicable
     return file.replace(statement, file.newline.join(lines).lstrip())
+
+
+def wrapped(file: File, statements: Sequence[ast.stmt], header: str) -> Splice:
+    first, last = statements[0], statements[-1]
+    if not (_begins_line(file, first) and _ends_line(file, last)):
+        raise NotApplicable
+    indent = indent_of(file, first)
+    lines = [indent + header, *_shifted(file, first.lineno, last_line(last), indent, indent + indent_step(file))]
+    end = file.line_start(last_line(last)) + len(file.lines[last_line(last) - 1].rstrip("\r\n"))
+    return Splice(file.path, file.line_start(first.lineno), end, file.newline.join(lines))
 
 
 def operand(file: File, node: ast.expr) -> str:

@@ -64,7 +64,8 @@ def _strategies(program: Program, conflicts: Sequence[Conflict]) -> list[Strateg
     first, read = conflicts[0], conflicts[0].reads[0]
     if first.write.optimizer and detach.is_carried(program, first):
         is_spared = not any(map(program.needs_old_values, conflicts))
-        return [reorder.reorder if is_spared else move.split_loop, detach.detach, redo_forward.redo_forward]
+        exactly = reorder.reorder if is_spared else move.split_loop
+        return [exactly, detach.without_graph, detach.detach, redo_forward.redo_forward]
     if first.write.optimizer:
         exact: list[Strategy] = [move.split_loop, reorder.reorder, reorder.reorder_without_moving, move.swap_updates]
         return [*exact, redo_forward.redo_forward]

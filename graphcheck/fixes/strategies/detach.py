@@ -45,6 +45,32 @@ def detach(program: Program, conflicts: Sequence[Conflict]) -> Iterator[Edit]:
             yield from _detach_ahead(file, body, sites, conflicts, freeing)
 
 
+def without_graph(program: Program, conflicts: Sequence[Conflict]) -> Edit:
+    """Put a rollout under `no_grad`, whatever it returns and wherever it keeps that."""
+    backward = conflicts[0].backward
+    file, block, _, training = parting = program.parting(conflicts[0].reads[0].saved_at, backward.site)
+    if not parting.in_order or not runs(file, training, conflicts[0].write.site):
+        raise NotApplicable
+    sites = {site for conflict in conflicts for site in forward_sites(conflict)}
+    origins = _derived(file, block[: block.index(training)], sites, alone=True)
+    stretch = block[block.index(origins[0]) : block.index(origins[-1]) + 1]
+    others = [call for call in program.calls if isinstance(call, Backward) and not runs(file, training, call.site)]
+    is_needed = any(runs(file, each, layer.site) for call in others for layer in call.layers for each in stretch)
+    if is_needed or program.trains_in(file, stretch):
+        raise NotApplicable
+    if not all(_trains_all_afresh(program, file, [training], conflict.backward) for conflict in conflicts):
+        raise NotApplicable
+    freeing = _without_retain_graph(program, backward)
+    where = f"the forward of line {stretch[0].lineno}"
+    return Edit(
+        "detach",
+        f"run {where} under torch.no_grad()" + (", and drop retain_graph=True" if freeing else ""),
+        (*layout.importing_torch(file), layout.wrapped(file, stretch, "with torch.no_grad():"), *freeing),
+        "detached-constant",
+        f"the results of {where} become constants, and no gradient flows into it",
+    )
+
+
 def _trains_all_afresh(program: Program, file: File, body: list[ast.stmt], backward: Backward) -> bool:
     """Otherwise some network only runs ahead of the loop, and a detach would cut it off."""
     inside = [layer for layer in backward.layers if any(runs(file, statement, layer.site) for statement in body)]

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from graphcheck import phrases
 from graphcheck.analysis.overwrites import Conflict
 from graphcheck.fixes import layout
-from graphcheck.fixes.edits import NotApplicable, Splice, last_line
+from graphcheck.fixes.edits import NotApplicable
 from graphcheck.fixes.program import Edit, Program, runs
 
 
@@ -26,21 +26,14 @@ def snapshot(program: Program, conflicts: Sequence[Conflict]) -> Edit:
     if any(isinstance(node, (ast.Yield, ast.YieldFrom)) for statement in block for node in ast.walk(statement)):
         raise NotApplicable
 
-    indent = layout.indent_of(file, first)
-    lines = [
-        f"{indent}with torch.autograd.graph.allow_mutation_on_saved_tensors():",
-        *layout.shifted(file, first.lineno, last_line(last), indent, indent + layout.indent_step(file)),
-    ]
-    end = file.line_start(last_line(last)) + len(file.lines[last_line(last) - 1].rstrip("\r\n"))
+    stretch = block[block.index(first) : block.index(last) + 1]
+    wrapping = layout.wrapped(file, stretch, "with torch.autograd.graph.allow_mutation_on_saved_tensors():")
     shapes = {read.leaf or read.saved_at: read.shape for conflict in conflicts for read in conflict.reads}
     users = phrases.listed(phrases.backward(conflict.backward.site) for conflict in conflicts)
     return Edit(
         "snapshot",
         "let PyTorch keep the old values, with allow_mutation_on_saved_tensors",
-        (
-            *layout.importing_torch(file),
-            Splice(file.path, file.line_start(first.lineno), end, file.newline.join(lines)),
-        ),
+        (*layout.importing_torch(file), wrapping),
         consequence=f"{users} will use old values. That takes memory for a copy of each saved tensor that is "
         f"overwritten (at least {sum(map(math.prod, shapes.values())):,} numbers here), and hides the next such bug",
     )
