@@ -7,6 +7,7 @@ import textwrap
 
 import pytest
 
+from graphcheck.record import torch_api
 from tests.support import run_plainly
 
 SETUP = """
@@ -133,8 +134,11 @@ def test_a_collective_is_found(project, graphcheck_run, tmp_path):
             torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
     """)
     ran = graphcheck_run("train.py")
-    (finding,) = ran.json["findings"]
     assert "1 False" in ran.out
+    if not torch_api.COLLECTIVES_REACH_MODES:
+        assert "writes by collectives cannot be seen" in ran.err
+        return
+    (finding,) = ran.json["findings"]
     assert (finding["rule"], finding["silent"], finding["blame"]["line"]) == ("inplace-overwrite", True, 8)
     assert finding["ranks"] == [0, 1]
 

@@ -131,6 +131,8 @@ class Backwards:
             backward = self._describe(outputs, loss, wanted if inputs else None, accumulates, retains, creates_graph)
             recorder.emit(backward)
             self.running.append(run := Run(recorder, backward))
+        if not torch_api.COLLECTIVES_REACH_MODES and _is_distributed():
+            recorder.remark(f"with torch {torch.__version__}, writes by collectives cannot be seen")
         run.depth += 1
         if accumulates:
             receivers = loss.upstream & wanted.upstream if inputs else loss.upstream
@@ -226,6 +228,10 @@ class Backwards:
 def roots_of(outputs: Any) -> list[Any]:
     nodes = (node_of(output) if isinstance(output, torch.Tensor) else output.node for output in outputs)
     return [node for node in nodes if node is not None]
+
+
+def _is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def _is_finite(outputs: Any) -> bool:

@@ -11,12 +11,14 @@ from graphcheck.record import stacks, torch_api
 from graphcheck.record.flow import FROZEN, Op, merge, node_of, union
 from graphcheck.record.functions import Args, Kwargs, tensors_in
 from graphcheck.record.replays import Replay, Segment
-from graphcheck.record.saves import Save
+from graphcheck.record.values import Region, storage_of
 
 if TYPE_CHECKING:
     from graphcheck.record.recorder import Recorder
 
 __tracebackhide__ = True  # from pytest
+
+_Context = torch.autograd.function.BackwardCFunction
 
 
 class CustomFunctions:
@@ -34,7 +36,7 @@ class CustomFunctions:
             return self._apply(function, args, kwargs)
 
         torch_api.patch(undo, "apply", lambda _: classmethod(apply))
-        torch_api.patch(undo, "saved_tensors", _with_original_leaves)
+        torch_api.patch(undo, "saved_tensors", self._with_original_parameters)
 
     def _apply(self, function: type, args: Args, kwargs: Kwargs) -> Any:
         recorder, thread = self.recorder, self.recorder.thread
@@ -84,19 +86,28 @@ class CustomFunctions:
             replay.saves.append(self.recorder.saves.watch(tensor, keeper, "attribute"))
         return replay
 
+    def _with_original_parameters(self, original: Any) -> property:
+        def saved_tensors(ctx: Any) -> tuple[Any, ...]:
+            thread, unpacked = self.recorder.thread, list[torch.Tensor]()
+            outer, thread.unpacked = thread.unpacked, unpacked
+            try:
+                tensors: tuple[Any, ...] = original.__get__(ctx)
+            finally:
+                thread.unpacked = outer
+            if not unpacked:
+                return tensors
+            with torch_api.without_torch_function():
+                parameters = {_place(p): p for p in unpacked if isinstance(p, torch.nn.Parameter) and _place(p)}
+                return tuple(_restore(tensor, parameters) for tensor in tensors)
 
-_Context = torch.autograd.function.BackwardCFunction
+        return property(saved_tensors)
 
 
-def _with_original_leaves(original: Any) -> property:
-    def saved_tensors(ctx: Any) -> tuple[Any, ...]:
-        tensors = original.__get__(ctx)
-        saves = [packed for _, packed in torch_api.slots(ctx)]
-        if len(saves) != len(tensors):
-            return tensors  # type: ignore[no-any-return]
-        return tuple(
-            save.tensor if isinstance(save, Save) and isinstance(save.tensor, torch.nn.Parameter) else tensor
-            for save, tensor in zip(saves, tensors, strict=True)
-        )
+def _restore(tensor: torch.Tensor | None, parameters: dict[object, torch.Tensor]) -> torch.Tensor | None:
+    parameter = None if tensor is None else parameters.get(_place(tensor))
+    return parameter if parameter is not None and tensor is not None and tensor.is_leaf else tensor
 
-    return property(saved_tensors)
+
+def _place(tensor: torch.Tensor) -> object:
+    storage = storage_of(tensor)
+    return None if storage is None else (id(storage), Region.of(tensor), tensor.requires_grad)

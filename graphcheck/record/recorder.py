@@ -57,6 +57,7 @@ class ThreadState(threading.local):
         self.segments: list[Segment] = []
         self.recomputing: Segment | None = None
         self.unwatched = False
+        self.unpacked: list[torch.Tensor] | None = None  # the parameters that ctx.saved_tensors is fetching
         self.their_hooks: list[tuple[object, Segment | None]] = []
         self.no_grad_cuts: set[object] = set()
         self.grad_mode_set: Stack | None = None

@@ -92,7 +92,7 @@ class Replays:
             thread.recomputing = outer
 
     def saw(self, op: Op, inputs: list[torch.Tensor], targets: list[torch.Tensor], args: Args, kwargs: Kwargs) -> None:
-        if op.name in ("detach", "data") or self.recorder.thread.unwatched or stacks.inside_fsdp():
+        if not inputs or op.name in ("detach", "data") or self.recorder.thread.unwatched or stacks.inside_fsdp():
             return
         read = [tensor for tensor in inputs if not any(tensor is target for target in targets)]
         if op.name.endswith("_like") or op.name.startswith("new_"):
@@ -139,7 +139,7 @@ class Replays:
     ) -> None:
         """Python state can differ too: a flag, a number, or which module a closure now refers to."""
         run, first = self.recorder.backwards.current(), next(playback.calls, None)
-        same_line = first and first.stack and first.stack[:1] == stacks.capture()[:1]
+        same_line = first and first.stack and stacks.resolve(first.stack[:1]) == stacks.resolve(stacks.capture()[:1])
         if not run or not first or first.name != op.name or not same_line or len(first.weights) != len(read):
             playback.calls = iter(())  # the two runs took different paths, as they may with grad mode on and off
             return

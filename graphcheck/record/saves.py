@@ -6,10 +6,12 @@ import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import wraps
+from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from graphcheck.errors import GraphcheckError
 from graphcheck.record import functions, stacks, torch_api, values
 from graphcheck.record.flow import KEY, Op
 from graphcheck.record.stacks import Stack
@@ -73,6 +75,10 @@ class Save:
         return not (self.drifted and self.before.is_close(now))  # moved and moved back, up to rounding
 
 
+class _Peeked(Exception):
+    pass
+
+
 class Saves:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
@@ -80,6 +86,7 @@ class Saves:
         self._unsorted: list[weakref.ref[Save]] = []
         self._by_storage: dict[int, list[weakref.ref[Save]]] = {}
         self._prune_at = 1024
+        self._peeking: set[int] = set()
 
     def install(self, undo: ExitStack) -> None:
         torch_api.patch(undo, "enter_hooks", self._compose)
@@ -108,8 +115,12 @@ class Saves:
         return save
 
     def unpack(self, save: Save) -> torch.Tensor:
+        if self._peeking and get_ident() in self._peeking:
+            raise _Peeked(save)
         tensor = save.tensor
         assert tensor is not None
+        if type(tensor) is not torch.Tensor and (unpacked := self.recorder.thread.unpacked) is not None:
+            unpacked.append(tensor)
         run = self.recorder.backwards.current()
         with without_torch_function():
             if save.late_hooks:
@@ -200,8 +211,8 @@ class Saves:
         if tensor.grad_fn is not None:
             raise version_error(tensor, tensor.grad_fn.name(), tensor.output_nr, save.version)
         maker = None
-        if node and (save.was_view or save.made_at or _slot_of(node, save).startswith(("result", "output"))):
-            is_input = save.was_view and not _slot_of(node, save).startswith("result")
+        if node and (save.was_view or save.made_at or self._slot_of(node, save).startswith(("result", "output"))):
+            is_input = save.was_view and not self._slot_of(node, save).startswith("result")
             maker = "AsStridedBackward0" if is_input else node.name()
         raise version_error(tensor, maker, 0, save.version)
 
@@ -210,8 +221,29 @@ class Saves:
         if run and node and not save.exempt:
             with self.recorder.looking():
                 stepped_shard = save.before is SHARD_STEPPED
-                if (stepped_shard or save.differs(save.fingerprint(tensor))) and _is_needed(node, save):
+                if (stepped_shard or save.differs(save.fingerprint(tensor))) and self._is_needed(node, save):
                     run.stale(save, node, raises=False)
+
+    def _is_needed(self, node: Any, save: Save) -> bool:
+        slots = functions.NEEDED_FOR.get(node.name().rpartition("Backward")[0])
+        needed_for = slots.get(self._slot_of(node, save)) if slots else None
+        return needed_for is None or any(torch_api.will_execute(node.next_functions[i][0]) for i in needed_for)
+
+    def _slot_of(self, node: Any, save: Save) -> str:
+        """Begin to unpack each slot, and see which save our hook is given."""
+        self._peeking.add(thread := get_ident())
+        try:
+            for slot in torch_api.slot_names(node):
+                try:
+                    torch_api.unpack_slot(node, slot)
+                except _Peeked as peeked:
+                    if peeked.args[0] is save:
+                        return slot
+                except (AttributeError, RuntimeError):  # a custom Function's, or freed
+                    continue
+            return ""
+        finally:
+            self._peeking.discard(thread)
 
     def _compose(self, enter: Callable[[Any], None]) -> Callable[[Any], None]:
         recorder = self.recorder
@@ -232,6 +264,8 @@ class Saves:
 
             def unpack(packed: tuple[Save, Any]) -> torch.Tensor:
                 save, theirs = packed
+                if get_ident() in self._peeking:
+                    raise _Peeked(save)
                 with recorder.replays.recomputing(segment) if segment else recorder.unwatched():
                     tensor: torch.Tensor = their_unpack(theirs)
                 self._check_stand_in(save, tensor)
@@ -266,6 +300,8 @@ class Saves:
 
     def _chain(self, register: Callable[..., None]) -> Callable[..., None]:
         def register_hooks(slot: Any, pack: Callable[[torch.Tensor], Any], unpack: Callable[[Any], Any]) -> None:
+            if not torch_api.SLOTS_SHOW_CONTENT and self.recorder.thread.entered:
+                raise GraphcheckError(f"with torch {torch.__version__}, graphcheck cannot share a slot with your hooks")
             save = getattr(slot, "data", None)
             if not isinstance(save, Save) or save.late_hooks or save.tensor is None:
                 return register(slot, pack, unpack)
@@ -301,18 +337,6 @@ class Saves:
 
 # Stands for the old values of a parameter that FSDP had freed by the time its shard was stepped.
 SHARD_STEPPED = Fingerprint(-1, (), 0.0)
-
-
-def _slot_of(node: Any, save: Save) -> str:
-    for name, packed in torch_api.slots(node):
-        if packed is save or (type(packed) is tuple and packed and packed[0] is save):
-            return name
-    return ""
-
-
-def _is_needed(node: Any, save: Save) -> bool:
-    needed_for = functions.NEEDED_FOR.get(node.name().rpartition("Backward")[0], {}).get(_slot_of(node, save))
-    return needed_for is None or any(torch_api.will_execute(node.next_functions[i][0]) for i in needed_for)
 
 
 def tie_to_node(save: Save) -> None:

@@ -7,7 +7,7 @@ Three private members of tensors and nodes are read in place, because a call her
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import reduce
 from types import CodeType
@@ -25,7 +25,7 @@ def _require(path: str) -> Any:
         raise GraphcheckError(f"{path} is missing from this torch, and graphcheck needs it") from None
 
 
-for _path in ("torch.Tensor._version", "torch.Tensor._base", "torch.autograd.graph.Node._sequence_nr"):
+for _path in ("torch.Tensor._version", "torch.Tensor._base", "torch._C._FunctionBase._sequence_nr"):
     _require(_path)
 
 without_torch_function = _require("torch._C.DisableTorchFunction")
@@ -78,7 +78,11 @@ PATCHES: dict[str, tuple[Any, str]] = {
     ),
 }
 
-# Before 2.7 dynamo could skip a code object; since then it takes a strategy for the frame and its callees.
+# In 2.6 a slot does not tell what was packed into it, so a hook on one slot cannot be chained to ours.
+SLOTS_SHOW_CONTENT = hasattr(SavedTensor, "data")
+# In 2.6 collectives go past function modes, and raise no version counter either.
+COLLECTIVES_REACH_MODES = hasattr(getattr(torch.distributed, "distributed_c10d", None), "handle_torch_function")
+# In 2.6 dynamo skips a code object; later releases take a strategy for the frame and its callees.
 HAS_FRAME_STRATEGIES = hasattr(_eval_frame, "set_code_exec_strategy")
 
 
@@ -153,16 +157,12 @@ def will_execute(node: Any) -> bool:
         return True
 
 
-def slots(node: Any) -> Iterator[tuple[str, Any]]:
-    """What the hooks packed into each saved-tensor slot of a node; nothing on a torch that does not tell."""
-    for attribute in dir(node):
-        if attribute.startswith("_raw_saved_"):
-            try:
-                value = getattr(node, attribute)
-            except RuntimeError:  # freed
-                continue
-            for slot in value if isinstance(value, tuple) else (value,):
-                yield attribute.removeprefix("_raw_saved_"), getattr(slot, "data", None)
+def slot_names(node: Any) -> list[str]:
+    return [name.removeprefix("_raw_saved_") for name in dir(node) if name.startswith("_raw_saved_")]
+
+
+def unpack_slot(node: Any, slot: str) -> Any:
+    return getattr(node, f"_saved_{slot}")
 
 
 def is_checkpoint_hook(hooks: object) -> bool:
