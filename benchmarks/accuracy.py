@@ -1,20 +1,22 @@
 """How graphcheck does on the labelled programs in fixtures/, beside plain PyTorch and anomaly mode."""
 
+import contextlib
 import json
-import os
+import multiprocessing
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from tests import cases
-from tests.support import command
+import torch
 
-ANOMALY = (
-    "import runpy, torch; torch.autograd.set_detect_anomaly(True); runpy.run_path('train.py', run_name='__main__')"
-)
+from graphcheck.report.json import document
+from tests import cases
+from tests.support import command, execute, in_fork, observe, run_plainly
+
 COLUMNS = [
     "bugs",
     "found",
@@ -29,41 +31,58 @@ COLUMNS = [
 ]
 
 
+def through_the_command(script, *words):
+    subprocess.run(command(*words, "--json", "report.json", script.name), cwd=script.parent, capture_output=True)
+    return json.loads(script.with_name("report.json").read_text())
+
+
+def diagnose(case, script):
+    """A fork saves importing torch again, but only the command can repair, or follow other processes."""
+    if "repair" in case.labels:
+        return through_the_command(script, "fix")
+    if case.name.startswith("frameworks/"):
+        return through_the_command(script, "run", *["--to-end"] * case.is_clean)
+    return document(observe(script, steps=None if case.is_clean else 6).result)
+
+
+def error_under_anomaly_mode(script):
+    """All that it prints: the traceback of the forward comes as a warning."""
+
+    def work():
+        torch.autograd.set_detect_anomaly(True)
+        with warnings.catch_warnings(record=True) as caught:
+            _, error = execute(script)
+        return error and "".join(str(warning.message) for warning in caught) + error
+
+    return in_fork(work)
+
+
 def score(case):
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "train.py").write_text(case.source, encoding="utf-8")
-
-        def run(*words):
-            return subprocess.run(words, cwd=folder, capture_output=True, text=True)
-
-        def graphcheck(*words):
-            run(*command(*words, "--json", "report.json", "train.py"))
-            return json.loads(Path(folder, "report.json").read_text())
-
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        script = Path(folder, "train.py")
+        script.write_text(case.source, encoding="utf-8")
+        report = diagnose(case, script)
         if case.is_clean:
-            return {"correct programs": 1, "false alarms": bool(case.alarms(graphcheck("run", "--to-end")))}
-        # `fix` reports the findings of `run` too.
-        report = graphcheck("fix" if "repair" in case.labels else "run")
-        anomaly = run(sys.executable, "-c", ANOMALY)
-        shown = anomaly.returncode and any(f'train.py", line {line},' in anomaly.stderr for line in case.blame)
+            return {"correct programs": 1, "false alarms": bool(case.alarms(report))}
+        anomaly = error_under_anomaly_mode(script) or ""
         return {
             "bugs": 1,
             "found": bool(case.found(report)),
             "exact blame": bool(case.hits(report)),
             "false alarms": bool(case.alarms(report)),
-            "PyTorch raises": run(sys.executable, "train.py").returncode != 0,
-            "anomaly mode raises": anomaly.returncode != 0,
-            "anomaly mode shows the blamed line": bool(shown),
+            "PyTorch raises": run_plainly(script)[1] is not None,
+            "anomaly mode raises": bool(anomaly),
+            "anomaly mode shows the blamed line": any(f'train.py", line {line},' in anomaly for line in case.blame),
             "to repair": "repair" in case.labels,
             "repaired": report.get("repair", {}).get("verdict") in ("exact", "changed"),
         }
 
 
 if __name__ == "__main__":
-    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)  # with more, a fork can hang
     runnable = [case for case in cases.load(*sys.argv[1:]) if case.is_runnable]
     totals = {}
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("fork")) as pool:
         for case, scores in zip(runnable, pool.map(score, runnable), strict=True):
             totals.setdefault(case.name.partition("/")[0], Counter()).update({k: int(v) for k, v in scores.items()})
     totals["all"] = sum(totals.values(), Counter())

@@ -8,12 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
+from graphcheck import fixes
 from graphcheck.errors import GraphcheckError
 from graphcheck.findings import Finding, Result
 from graphcheck.report import terminal
 from graphcheck.selection import Names, Selection
 from graphcheck.session import LOCATING_RULE, Session, ended_by, text_of
-from graphcheck.trace import Event
+from graphcheck.trace import Backward, Event
 
 _Parameters = ParamSpec("_Parameters")
 _Value = TypeVar("_Value")
@@ -52,13 +53,13 @@ class Report:
 
     def _result(self) -> Result:
         result = replace(self._session.result(steps=0), **self._ending)
-        return self._selection.apply(ended_by(result, self._error))
+        return fixes.suggest(self._selection.apply(ended_by(result, self._error)))
 
     def _explain(self, error: BaseException) -> None:
         """Attach the findings that this error is about, once."""
         text = text_of(error)
-        found = [f for f in self._session.result().findings if f.raised and f.raised in text]
-        recent = [call.site for call in self._session.analysis.history.recent if hasattr(call, "retains")][-1:]
+        found = [f for f in fixes.suggest(self._session.result()).findings if f.raised and f.raised in text]
+        recent = [call.site for call in self._session.analysis.history.recent if isinstance(call, Backward)][-1:]
         found = [finding for finding in found if finding.sites[1] in recent] or found
         if found and not any(note.startswith("\ngraphcheck") for note in getattr(error, "__notes__", ())):
             error.add_note("\ngraphcheck found the cause:\n" + terminal.plain(terminal.findings(found)).rstrip())

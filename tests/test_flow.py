@@ -94,6 +94,14 @@ BUGGY = {
         "no-gradient", "opt = sgd(a)",
         "value = loss_of(a(batch())).item()  # blame; loss = torch.tensor(value * 2, requires_grad=True); loss.backward(); opt.step()",
     ),
+    "a loss wrapped in Variable": (
+        "no-gradient", "from torch.autograd import Variable\nopt = sgd(a)",
+        "x = Variable(batch()); loss = Variable(loss_of(a(x)), requires_grad=True)  # blame; loss.backward(); opt.step()",
+    ),
+    "parameters made anew in each forward": (
+        "no-gradient", "a.bias = None\nopt = sgd(a)  # blame",
+        "a.weight = nn.Parameter(a.weight.triu()); loss_of(a(batch())).backward(); opt.step()",
+    ),
     "an optimizer for a copy": ("no-gradient", "import copy\nopt = sgd(copy.deepcopy(a))", "a.zero_grad(); loss_of(a(batch())).backward(); opt.step()"),
     "a layer left out of an optimizer of the user's own": (
         "unoptimized-parameter", "class Own(torch.optim.SGD):\n  def __init__(self, ps): super().__init__(ps, 0.1)\nopt = Own(a.parameters())  # blame",

@@ -119,6 +119,7 @@ class Ledger:
         self.last_overflow: Entry | None = None
         self.missed: dict[Leaf, Counted[Switch]] = {}  # steps lost to a switched flag since the last deposit
         self.strays: dict[Leaf, Site] = {}  # never changed, with the line that feeds each
+        self.moved: set[Leaf] = set()  # in no optimizer, but changed by hand
         self._entries: list[Entry] = []
         self._by_hand: set[Leaf] = set()
         self._switched: dict[Leaf, tuple[Backward, Site | None]] = {}
@@ -144,6 +145,7 @@ class Ledger:
                 for entry in self._entries:
                     self.strays |= dict.fromkeys(unchanged & entry.leaves, entry.backward.site)
                 self.strays |= {leaf: self._feeder for leaf in unchanged if leaf not in self.strays}
+                self.moved |= changed
                 self.strays = {leaf: site for leaf, site in self.strays.items() if leaf not in changed}
 
     @property
@@ -232,7 +234,8 @@ class Ledger:
 
     def _step(self, step: Step) -> None:
         optimizer, account = step.optimizer, self._account(step.optimizer)
-        applied = {entry: own for entry in self._entries if (own := step.with_gradient & entry.leaves)}
+        entries = [] if optimizer.sharded else self._entries  # autograd fills other tensors than the shards
+        applied = {entry: own for entry in entries if (own := step.with_gradient & entry.leaves)}
         for entry, leaves in applied.items():
             account.fed_by.setdefault(entry.backward.site, set()).update(leaves)
             if optimizer in entry.applied:

@@ -15,7 +15,8 @@ from graphcheck.record import graphs, stacks, torch_api, values
 from graphcheck.record.flow import FROZEN, KEY, Op, node_of, union, walk
 from graphcheck.record.non_finite import NonFiniteTracer
 from graphcheck.record.notes import NO_CUTS, Mask
-from graphcheck.record.saves import Save, tie_to_node
+from graphcheck.record.save import Save
+from graphcheck.record.saves import tie_to_node
 from graphcheck.record.stale import Stale
 from graphcheck.trace import Backward, BackwardEnd, Layer, Scope, Site
 
@@ -123,19 +124,19 @@ class Backwards:
     ) -> Run:
         recorder = self.recorder
         recorder.steps.recover()
-        loss, wanted = self.join(outputs), self.join(inputs)
+        loss, wanted = self.join(outputs), self.join(inputs) if inputs else None
         accumulates = options.get("accumulate_grad", False)
         run = self.current() if torch_api.current_node() is not None else None
         if run is None:
             recorder.gradients.sweep(recorder.gradients.holding, measure=~recorder.gradients.unstepped)
-            backward = self._describe(outputs, loss, wanted if inputs else None, accumulates, retains, creates_graph)
+            backward = self._describe(outputs, loss, wanted, accumulates, retains, creates_graph)
             recorder.emit(backward)
             self.running.append(run := Run(recorder, backward))
         if not torch_api.COLLECTIVES_REACH_MODES and _is_distributed():
             recorder.remark(f"with torch {torch.__version__}, writes by collectives cannot be seen")
         run.depth += 1
         if accumulates:
-            receivers = loss.upstream & wanted.upstream if inputs else loss.upstream
+            receivers = loss.upstream & wanted.upstream if wanted else loss.upstream
             run.stamps = recorder.gradients.stamp(receivers) | run.stamps
             if run.tracer:
                 run.tracer.follow(roots_of(outputs))
@@ -163,7 +164,7 @@ class Backwards:
             self._scopes[site] = recorder.names.scopes()
         switched = {
             note.leaf: stacks.resolve(note.flag_set)
-            for note in notes.each((loss.upstream | frozen) & notes.parameters)
+            for note in notes.each((loss.upstream | frozen) & notes.parameters & notes.flagged)
             if note.flag_set is not None
             and (tensor := note()) is not None
             and note.bit & (frozen & ~loss.upstream if tensor.requires_grad else loss.upstream)

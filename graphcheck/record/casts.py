@@ -10,7 +10,7 @@ import torch
 from graphcheck.record import torch_api, values
 from graphcheck.record.flow import KEY, Op, node_of, walk
 from graphcheck.record.notes import Mask
-from graphcheck.record.saves import Save
+from graphcheck.record.save import Save
 from graphcheck.trace import Write
 
 if TYPE_CHECKING:

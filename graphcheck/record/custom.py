@@ -103,7 +103,7 @@ class CustomFunctions:
         return property(saved_tensors)
 
 
-def _restore(tensor: torch.Tensor | None, parameters: dict[object, torch.Tensor]) -> torch.Tensor | None:
+def _restore(tensor: torch.Tensor | None, parameters: dict[object, torch.nn.Parameter]) -> torch.Tensor | None:
     parameter = None if tensor is None else parameters.get(_place(tensor))
     return parameter if parameter is not None and tensor is not None and tensor.is_leaf else tensor
 

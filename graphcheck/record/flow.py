@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from functools import reduce
 from operator import or_
 from typing import TYPE_CHECKING, Any
@@ -15,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.nn import Parameter
 
-from graphcheck.record import stacks
+from graphcheck.record import stacks, torch_api
 from graphcheck.record.notes import NO_CUTS, Cuts, Mask
 from graphcheck.record.stacks import Stack
 from graphcheck.trace import Backward, Cut
@@ -55,6 +56,18 @@ class Flow:
         self.forwarded: Mask = 0
         self.escapes: Cuts = NO_CUTS
         self._floats: deque[tuple[float, Cuts]] = deque(maxlen=64)
+
+    def install(self, undo: ExitStack) -> None:
+        def wrap(kind: type, /, *args: Any, **kwargs: Any) -> Any:
+            """`Variable(loss, requires_grad=True)` is a detach, and a common way to silence a missing graph."""
+            result = type.__call__(kind, *args, **kwargs)
+            if args and isinstance(args[0], torch.Tensor) and isinstance(result, torch.Tensor):
+                with self.recorder.looking():
+                    self.join(op := Op("Variable", self.recorder.clock), [args[0]])
+                    self.spread(op, [result], [])
+            return result
+
+        torch_api.patch(undo, "variable", lambda _: wrap)
 
     def join(self, op: Op, inputs: list[torch.Tensor]) -> None:
         """Before an op runs, as it may replace the node of an input."""

@@ -28,7 +28,8 @@ class Gradients:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder, self.notes = recorder, recorder.notes
         self.holding: Mask = 0  # leaves whose `.grad` has been filled, and not seen to be cleared
-        self.unstepped: Mask = 0
+        self.unstepped: Mask = 0  # filled since their own optimizer's last step
+        self.since_any_step: Mask = 0
         self._addresses: dict[int, Mask] | None = None
         # One zero_grad() is many assignments, and becomes one event.
         self._pending: dict[tuple[Action, Stack | None, bool], Mask] = {}
@@ -54,7 +55,7 @@ class Gradients:
                 self.recorder.flush()
 
     def writing(self, name: str, targets: list[torch.Tensor], args: Args) -> None:
-        if not self._deposited:
+        if not self._deposited or not (targets[0].is_floating_point() or targets[0].is_complex()):
             return
         by_zero = bool(args) and type(args[-1]) in (int, float) and args[-1] == 0
         zeroes = "zero_" in name or (by_zero and name in ("fill_", "mul_", "__imul__"))
@@ -96,9 +97,14 @@ class Gradients:
         if changed:
             self.holding |= changed & self.notes.parameters
             self.unstepped |= changed
+            self.since_any_step |= changed
             self._deposited |= changed & self.notes.parameters
             self._addresses = None
             self.recorder.emit(Deposit(backward, self.notes.leaves(changed)))
+
+    def stepped(self, mask: Mask) -> None:
+        self.unstepped &= ~mask
+        self.since_any_step = 0
 
     def look_at_strays(self, owned: Mask) -> None:
         """A parameter in no optimizer may be trained by hand. Its values tell, at ever longer intervals."""
@@ -138,10 +144,11 @@ class Gradients:
         ]
 
     def _clear(self, note: Note, stack: Stack) -> None:
-        if run := self.recorder.backwards.current():
+        run = self.recorder.backwards.current() if self.recorder.backwards.running else None
+        if run:
             run.settle(note.bit)
-        tensor = note()
-        if note.bit & self.unstepped & self.holding and tensor is not None and tensor.grad is not None:
+        # What no step has followed may be dropped because it overflowed.
+        if note.bit & self.since_any_step & self.holding and (tensor := note()) is not None and tensor.grad is not None:
             self._cleared_non_finite |= math.isnan(values.magnitudes([tensor.grad])[0])
         self._note("clear", stack, note.bit)
         if run:

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 
 __tracebackhide__ = True  # from pytest
 
-_INERT, _OP = Role.INERT, Role.OP
+# Looking up a member of an enum is slow for something done at every op.
+_INERT, _OP, _READS_GRAD, _SETS_GRAD = Role.INERT, Role.OP, Role.READS_GRAD, Role.SETS_GRAD
 
 
 class Mode(TorchFunctionMode):
@@ -119,23 +120,29 @@ class Mode(TorchFunctionMode):
 
     def _run_other(self, function: Function, func: Any, args: Args, kwargs: Kwargs) -> Any:
         recorder, role = self.recorder, function.role
+        if role is _READS_GRAD:
+            gradient = func(*args)
+            if gradient is not None and recorder.gradients.unstepped:
+                recorder.gradients.reading(args[0])
+            return gradient
+        if role is _SETS_GRAD:
+            try:
+                with without_torch_function():
+                    recorder.gradients.assigning(args[0], args[1] if args[1:] else None)
+            except Exception:
+                recorder.fault()
+            return func(*args)
         if role is Role.SETS_GRAD_MODE:
             recorder.thread.no_grad_cuts = set()
             if not args[0] and torch.is_grad_enabled():
                 recorder.thread.grad_mode_set = stacks.capture()
             return func(*args, **kwargs)
-        if role is Role.SETS_GRAD:
-            with recorder.looking():
-                recorder.gradients.assigning(args[0], args[1] if args[1:] else None)
-            return func(*args, **kwargs)
         result = self._run_op(function, func, args, kwargs) if function.escapes else func(*args, **kwargs)
-        if role is Role.READS_GRAD:
-            if result is not None:
-                recorder.gradients.reading(args[0])
-            return result
         with recorder.looking():
             if role is not Role.SETS_FLAG:
                 recorder.writes.exposed(args[0], function.name, lasting=role is Role.SHARES_MEMORY)
             elif args[0].is_leaf and (args[0].requires_grad or isinstance(args[0], torch.nn.Parameter)):
-                recorder.notes.of_leaf(args[0]).flag_set = stacks.capture()
+                note = recorder.notes.of_leaf(args[0])
+                note.flag_set = stacks.capture()
+                recorder.notes.flagged |= note.bit
         return result

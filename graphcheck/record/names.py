@@ -33,7 +33,7 @@ class Names:
         self._searched: Mask = 0
         self._members: WeakKeyDictionary[torch.UntypedStorage, dict[Region, Named]] = WeakKeyDictionary()
         self._passing: dict[Hashable, Named | None] = {}
-        self._fruitless = 0
+        self._searches = 0
 
     def forget(self, bit: Mask) -> None:
         self._searched &= ~bit
@@ -41,11 +41,14 @@ class Names:
     def name_new(self, mask: Mask, *, inputs_too: bool = False) -> None:
         """Search the stack, if one of these leaves or an optimizer has not been looked for yet."""
         new = mask & ~self._searched & (-1 if inputs_too else self.notes.parameters)
+        if not new and not self.recorder.steps.has_unnamed:
+            return
         unnamed = {key: tracked for key, tracked in list(self.recorder.steps.tracked.items()) if not tracked.named}
         # A program that makes parameters or optimizers in every iteration must not pay for a search each time.
-        self._fruitless += bool(new or unnamed)
-        if not (new or unnamed) or (self._fruitless > 256 and self._fruitless.bit_count() > 1 and not inputs_too):
+        self._searches += 1
+        if self._searches > 256 and self._searches.bit_count() > 1 and not inputs_too:
             return
+        self.recorder.steps.has_unnamed = False
         found = _search_stack()
         self._searched |= new
         sizes: dict[int, int] = {}

@@ -39,6 +39,7 @@ class Notes:
         self._on_reuse = on_reuse
         self.by_id: dict[int, Note] = {}
         self.parameters: Mask = 0
+        self.flagged: Mask = 0  # leaves whose requires_grad has been set
         self._by_bit: dict[Mask, Note] = {}
         self._free_bits: deque[Mask] = deque()
         self._next_bit: Mask = 1

@@ -31,6 +31,7 @@ from graphcheck.record.replays import Replays, Segment
 from graphcheck.record.saves import Saves
 from graphcheck.record.stacks import Stack
 from graphcheck.record.steps import Stepping, Steps
+from graphcheck.record.their_hooks import TheirHooks
 from graphcheck.record.writes import Writes
 from graphcheck.trace import Event, Failure, NewOptimizer, Remark
 
@@ -82,8 +83,8 @@ class Recorder:
 
     def install(self) -> None:
         _hide_from_dynamo()
-        parts = (self.notes, self.saves, self.writes, self.backwards, self.steps, self.reductions, self.mode)
-        for part in (*parts, CustomFunctions(self)):
+        parts = (self.notes, self.flow, self.writes, self.backwards, self.steps, self.reductions, self.mode)
+        for part in (*parts, TheirHooks(self), CustomFunctions(self)):
             part.install(self.undo)
         # Hooks and modes belong to a thread, so each new thread has to enter them.
         thread: Any = threading.Thread

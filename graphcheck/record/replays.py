@@ -14,7 +14,7 @@ import torch
 from graphcheck.record import stacks, torch_api, values
 from graphcheck.record.flow import KEY, Op
 from graphcheck.record.functions import Args, Kwargs
-from graphcheck.record.saves import SHARD_STEPPED, Save
+from graphcheck.record.save import SHARD_STEPPED, Save
 from graphcheck.record.values import Region, storage_of
 
 if TYPE_CHECKING:

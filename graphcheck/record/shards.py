@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from graphcheck.record import torch_api, values
-from graphcheck.record.saves import SHARD_STEPPED
+from graphcheck.record.save import SHARD_STEPPED
 from graphcheck.trace import Write
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from graphcheck.record import stacks, torch_api
 from graphcheck.record.flow import KEY
 from graphcheck.record.notes import Mask, shape_of
-from graphcheck.record.saves import Save
+from graphcheck.record.save import Save
 from graphcheck.trace import Backward, StaleRead, Write
 
 if TYPE_CHECKING:

@@ -53,6 +53,7 @@ class Steps:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
         self.tracked: dict[int, Tracked] = {}
+        self.has_unnamed = False
         self._searched_heap = False
 
     def install(self, undo: ExitStack) -> None:
@@ -80,7 +81,7 @@ class Steps:
                 described.alive = False
                 self.tracked.pop(key, None)
 
-            self.tracked[key] = Tracked(optimizer, described, gone)
+            self.tracked[key], self.has_unnamed = Tracked(optimizer, described, gone), True
             self._refresh(self.tracked[key], parameters_of(optimizer))
             self.recorder.emit(NewOptimizer(described))
         return self.tracked[key]
@@ -162,7 +163,7 @@ class Steps:
             if step.shards:
                 step.shards.end(recorder.writes.describe(step.writing, bumped=False))
             event = self._describe(optimizer, step)
-            recorder.gradients.unstepped &= ~step.tracked.mask
+            recorder.gradients.stepped(step.tracked.mask)
             self._note_first_step(optimizer, step.tracked)
             self._look_at_strays()
             recorder.census.stepped(step.tracked.described)

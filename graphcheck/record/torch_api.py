@@ -66,7 +66,8 @@ PATCHES: dict[str, tuple[Any, str]] = {
     "saved_tensors": (torch.autograd.function.BackwardCFunction, "saved_tensors"),
     # Transformer layers leave their fast path, and change their output, under any function mode.
     "has_torch_function": (torch.overrides, "has_torch_function"),
-    # No function mode sees it.
+    # No function mode sees these two.
+    "variable": (type(torch.autograd.Variable), "__call__"),
     "from_numpy": (torch, "from_numpy"),
     # It refuses tensors that have weak references.
     "swap_tensors": (torch.utils, "swap_tensors"),

@@ -12,7 +12,7 @@ import torch
 from graphcheck.record import stacks, torch_api
 from graphcheck.record.flow import Op, op_of
 from graphcheck.record.functions import Args
-from graphcheck.record.saves import Save
+from graphcheck.record.save import Save
 from graphcheck.record.stacks import Owner, Stack
 from graphcheck.record.values import Region, storage_of
 from graphcheck.trace import Optimizer, Write
@@ -40,7 +40,7 @@ class Writes:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
         self._shared: WeakKeyDictionary[torch.UntypedStorage, tuple[str, Stack]] = WeakKeyDictionary()
-        self.lends_any = False  # NumPy marks a storage as not resizable; DLPack leaves no such sign
+        self.shares_any = False
 
     def install(self, undo: ExitStack) -> None:
         torch_api.patch(undo, "from_numpy", self._note_sharing)
@@ -138,16 +138,20 @@ class Writes:
         sharing = how, stacks.capture()
         if lasting:
             self._shared[storage] = sharing
-            self.lends_any = self.lends_any or storage.resizable()
+            self.shares_any = True
         for save in self.recorder.saves.on(storage):
             self._guard(save, *sharing)
 
     def borrowed(self, tensor: torch.Tensor, how: str = "as_tensor") -> None:
         if (storage := storage_of(tensor)) is not None and not storage.resizable():
-            self._shared[storage] = how, stacks.capture()
+            self._shared[storage], self.shares_any = (how, stacks.capture()), True
 
-    def guard_shared(self, save: Save, tensor: torch.Tensor, storage: torch.UntypedStorage) -> None:
-        if sharing := self._shared.get(storage):
+    def guard_if_shared(self, save: Save, tensor: torch.Tensor) -> None:
+        """NumPy marks a storage as not resizable, also where no call that we see has shared it."""
+        if not torch_api.has_storage(tensor):
+            return
+        storage = tensor.untyped_storage()
+        if self.shares_any and (sharing := self._shared.get(storage)):
             self._guard(save, *sharing)
         elif not storage.resizable() and not storage.is_shared() and not self._is_weight(tensor):
             self._guard(save, "foreign", save.op.stack)

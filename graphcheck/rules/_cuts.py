@@ -17,6 +17,7 @@ _ADVICE = {
     "grad_mode": ("leave-no-grad", "switch gradients on again before training, or use a `with` block"),
     "frozen": ("unfreeze", "set requires_grad=True on the parameters to train, before the forward"),
     "detach": ("keep-graph", "drop this detach, or detach only the copy that must not train them"),
+    "Variable": ("keep-graph", "use the tensor itself: wrapping it in Variable starts a new graph"),
     "data": ("keep-graph", "use the tensor itself, not its .data"),
 }
 _ESCAPES = ("item", "tolist", "numpy", "__array__", "__float__", "__int__", "tensor", "as_tensor", "new_tensor")

@@ -18,7 +18,7 @@ def check(analysis: Analysis) -> Iterator[Finding]:
         if step is None or account.steps < 2 or optimizer.sharded or optimizer.name in named:
             continue
         # If all that it holds is frozen, that is a cause only where the gradient goes to no optimizer at all.
-        trainable = step.trainable or (optimizer.parameters if _has_only_strays(ledger) else frozenset())
+        trainable = step.trainable or (optimizer.parameters if _only_receivers(ledger) else frozenset())
         starved = trainable - ledger.deposited - account.updated
         if starved and (
             finding := _judge(ledger, account, starved, whole=starved == trainable and not account.updated)
@@ -37,8 +37,7 @@ def _judge(ledger: Ledger, account: Account, starved: Leaves, *, whole: bool) ->
     if not whole:
         return None
     name, step = account.optimizer.name, account.last_step
-    if _has_only_strays(ledger):
-        strays = frozenset(ledger.strays) - ledger.owned
+    if strays := _only_receivers(ledger):
         blame = account.optimizer.created or step.site
         marks = [Label(blame.span, "takes parameters that get no gradient", primary=True)]
         marks += labels(step.site, "changes nothing", calls=STEP)
@@ -62,8 +61,11 @@ def _judge(ledger: Ledger, account: Account, starved: Leaves, *, whole: bool) ->
     )
 
 
-def _has_only_strays(ledger: Ledger) -> bool:
-    return bool(ledger.strays.keys() - ledger.owned) and not any(other.updated for other in ledger.accounts.values())
+def _only_receivers(ledger: Ledger) -> Leaves:
+    """The parameters that get gradient, if no optimizer gets any and nothing updates them by hand."""
+    if any(account.updated for account in ledger.accounts.values()):
+        return frozenset()
+    return frozenset(ledger.deposited - ledger.owned - ledger.moved)
 
 
 def _cut_off(account: Account, cut: Cut, backward: Backward) -> Finding:
