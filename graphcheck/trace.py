@@ -69,13 +69,21 @@ class Optimizer:
 
 
 class Layer(NamedTuple):
-    """A forward op that used parameters."""
+    """A forward op that used parameters. Its sets are bit masks: as sets, a deep network's would fill the memory."""
 
     site: Site | None
     clock: int
     uses: Leaves
-    behind: Leaves  # every leaf that its other inputs depend on
-    nearest: Leaves  # of those, the parameters with no other parameter in between
+    behind_mask: int  # every leaf that its other inputs depend on
+    nearest_mask: int  # of those, the parameters with no other parameter in between
+    bits: dict[Leaf, int]  # shared by the layers of one backward
+
+    @property
+    def nearest(self) -> Leaves:
+        return frozenset(leaf for leaf, bit in self.bits.items() if bit & self.nearest_mask)
+
+    def follows(self, leaves: Leaves) -> bool:
+        return any(self.bits.get(leaf, 0) & self.behind_mask for leaf in leaves)
 
 
 class Cut(NamedTuple):
@@ -188,10 +196,10 @@ class Strays:
 
 @dataclass(frozen=True)
 class Census:
-    """Taken whenever every optimizer has stepped once more."""
+    """Taken whenever every optimizer in use has stepped once more."""
 
-    old_ops: int  # live ops from two or more rounds ago
-    holder: Holder | None = None  # looked up only while that number rises
+    gain: float  # of live ops from two or more rounds ago, for each round; 0 unless it rose in each of the last three
+    holder: Holder | None = None  # looked up now and then while it rises
 
 
 class Holder(NamedTuple):
@@ -208,7 +216,6 @@ class Write(NamedTuple):
     op: str
     optimizer: Optimizer | None = None
     seen: bool = True  # False: `site` is where the memory was shared, or failing that where it was saved
-    bumps_version: bool = True
 
 
 Holding = Literal["saved", "hooks", "attribute", "recompute", "autocast"]
@@ -276,7 +283,6 @@ class FailedReduction:
     twice: Leaves
     finds_unused: bool
     reentrant: bool
-    varies: bool  # an idle parameter did get gradient in an earlier iteration
 
 
 Refusal: TypeAlias = FreedGraph | NoGraph | RefusedWrite | FailedReduction

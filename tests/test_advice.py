@@ -40,6 +40,16 @@ def test_a_step_is_not_moved_past_a_forward_that_wants_the_new_weights(check):
     assert finding.retained_at is None
 
 
+def test_a_forward_outside_the_closure_is_redone_and_not_detached(check):
+    observed = check("""
+        model = nn.Linear(2, 2)
+        optimizer, out = torch.optim.LBFGS(model.parameters()), model(torch.randn(3, 2))
+        def closure(): optimizer.zero_grad(); loss = out.square().sum(); loss.backward(); return loss
+        optimizer.step(closure)
+    """)
+    assert observed.only("freed-graph").fixes[0].kind == "redo-forward"
+
+
 def test_the_report_on_the_vaegan(project):
     observed = observe(project(CASES["forum/vaegan_decoder_then_encoder"].source, prelude=""))
     head, _, _ = observed.text.partition("\nhelp:")

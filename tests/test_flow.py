@@ -94,6 +94,10 @@ BUGGY = {
         "no-gradient", "opt = sgd(a)",
         "value = loss_of(a(batch())).item()  # blame; loss = torch.tensor(value * 2, requires_grad=True); loss.backward(); opt.step()",
     ),
+    "a total beside an idle optimizer": ("growing-graph", "opt, idle, total = sgd(a), sgd(b), 0", "opt.zero_grad(); loss = loss_of(a(batch())); loss.backward(); opt.step(); total = total + loss  # blame; mean = total / 9"),
+    "actions in a replay buffer": ("growing-graph", "opt, store = sgd(a), {'replay': []}", "action = a(torch.ones(4)); store['replay'].append((i, action))  # blame; opt.zero_grad(); loss_of(a(batch())).backward(); opt.step()"),
+    "a scaled weight from before the loop": ("freed-graph", "scaled = a.weight * 0.1  # blame", "loss_of(batch() @ scaled).backward()"),
+    "a slice filled before the loop": ("freed-graph", "table = torch.zeros(2, 4)\ntable[0] = a.bias  # blame", "loss_of(table + i).backward()"),
     "a loss wrapped in Variable": (
         "no-gradient", "from torch.autograd import Variable\nopt = sgd(a)",
         "x = Variable(batch()); loss = Variable(loss_of(a(x)), requires_grad=True)  # blame; loss.backward(); opt.step()",
@@ -137,6 +141,24 @@ def test_a_rule_that_needs_more_steps_says_nothing(check):
     for rule, setup, body in BUGGY.values():
         if rule in ("growing-graph", "no-gradient", "late-freeze", "gradient-reused"):
             check(loop(setup, body, times=1)).assert_clean()
+
+
+def test_a_graph_that_saves_only_a_number_can_need_its_retention(check):
+    assert (
+        check(loop("scaled = a.weight * 0.1", "loss_of(batch() @ scaled).backward(retain_graph=True)")).findings == ()
+    )
+
+
+def test_a_penalty_on_a_gradient_is_told_to_create_its_graph(check):
+    body = "x = batch().requires_grad_(); (slope,) = torch.autograd.grad(loss_of(a(x)), x, retain_graph=True)"
+    (note,) = check(loop("", f"{body}; (loss_of(a(batch())) + slope.norm()).backward()")).findings
+    assert note.fixes[0].kind == "create-graph"
+
+
+def test_a_dry_run_does_not_end_with_an_optimizer_that_stepped_once_and_is_gone(check):
+    setup = "def fit(): opt = sgd(b); loss_of(b(batch())).backward(); opt.step()\nfit(); loss_of(b(batch())).backward()"
+    observed = check(loop(f"{setup}\nlater = sgd(a)", "loss_of(a(batch())).backward(); later.step()"), steps=6)
+    assert observed.rules == ["gradient-reused"]
 
 
 def test_two_steps_on_one_gradient_are_only_a_warning(check):

@@ -71,6 +71,30 @@ def test_optimizers_and_weights(check, program, optimizer, tensor):
     assert (finding.optimizer, finding.tensors[0].name) == (optimizer, tensor)
 
 
+def test_a_helper_that_steps_for_several_optimizers_neither_names_nor_merges_them(check):
+    observed = check(
+        GAN
+        + """
+    class Agent:
+        def __init__(self):
+            self.nets = {key: net() for key in "abc"}
+            self.opts = {key: sgd(module) for key, module in self.nets.items()}
+        def descend(self, key, loss):
+            opt = self.opts[key]
+            opt.zero_grad(); loss.backward(retain_graph=True); opt.step()
+        def update(self):
+            x = torch.randn(3, 2, requires_grad=True)
+            first, second = (self.nets[key](x).sum() for key in "ab")
+            self.descend("a", first)
+            self.descend("b", second)
+            self.descend("c", first + second + self.nets["c"](x).sum())
+    Agent().update()
+    """
+    )
+    names = [(finding.optimizer, finding.tensors[0].name) for finding in observed.findings]
+    assert sorted(names) == [(f'self.opts["{key}"]', f'self.nets["{key}"].2.weight') for key in "ab"]
+
+
 def test_a_weight_is_told_from_its_twin_and_keeps_its_own_shape(check):
     finding = check("""
         first, second = nn.Linear(3, 5), nn.Linear(3, 5)

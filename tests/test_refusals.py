@@ -19,6 +19,7 @@ def lines(text):
     [
         "loss = (out.data - y).square().mean()  # blame",
         "loss = ((out > 0).float() - y).square().mean()  # blame",
+        "(slope,) = torch.autograd.grad(out.sum(), model.weight)  # blame; loss = slope.norm()",
         "loss = out.long().float().mean()  # blame",
         "index = out.max(1)[1]  # blame; loss = index.float().mean()",
         "loss = torch.tensor([out[0].sum(), out[1].sum()]).sum()  # blame",

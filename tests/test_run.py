@@ -109,6 +109,7 @@ def test_a_crash_shows_the_users_traceback_without_our_frames(project, graphchec
     ran = graphcheck_run("train.py")
     assert (ran.status, ran.json["outcome"]) == (2, "crashed")
     assert plain.stderr in ran.err
+    assert "train.py:5: UserWarning: Using a target size" in ran.err
     assert "could not check: the script crashed" in ran.err
 
 

@@ -80,6 +80,7 @@ RIGHT = {
     "negative zero": ("w.data[0] = -0.0; " + MULTIPLY, "w.data.add_(0.0)"),
     "restored": (MULTIPLY, "kept = w.data.clone(); w.data.zero_(); w.data.copy_(kept)"),
     "restored up to rounding": (MULTIPLY, "offset = torch.randn(4, 4) / 20; w.data.add_(offset); w.data.sub_(offset)"),
+    "normalised again": ("w.data /= w.data.norm(); " + MULTIPLY, "w.data /= w.data.norm()"),
     "beside the slice": ("loss = (x[0] * w[0]).sum()", "w.data[1:].add_(1)"),
     "between the columns": ("loss = (x[0] * w[:, 0]).sum()", "w.data[:, 1].add_(1)"),
     "a fused step of size zero": (MULTIPLY, "torch.optim.Adam([w], lr=0.0, fused=True).step()"),
@@ -143,6 +144,13 @@ def test_a_collective_is_found(project, graphcheck_run, tmp_path):
     assert finding["ranks"] == [0, 1]
 
 
+@pytest.mark.parametrize("write", ["w.data[700, 3] += 0.01", "w.data[5, :2] = w.data[5, :2].flip(0)"])
+def test_a_small_change_in_a_large_tensor_is_not_taken_for_rounding(check, write):
+    check(f"w = nn.Parameter(torch.randn(1000, 1000)); loss = w.sin().sum(); {write}; loss.backward()").only(
+        "inplace-overwrite"
+    )
+
+
 @pytest.mark.parametrize("share", ["torch.from_numpy(array)", "torch.as_tensor(array)", "torch.Tensor(array)"])
 def test_an_unseen_write_blames_the_line_that_shared_the_memory(check, share):
     observed = check(f"""
@@ -189,6 +197,10 @@ class TestCheckpoints:
 
     def test_batch_norm_and_dropout_are_fine(self, check, reentrant):
         self.run(check, reentrant, "return F.dropout(self.norm(self.fc(h)).relu_(), 0.5)").assert_clean()
+
+    def test_a_statistic_that_never_reaches_the_graph_is_fine(self, check, reentrant):
+        body = "self.count.copy_(0.9 * self.count + h.detach().mean()); self.norm.momentum = None; return self.norm(h)"
+        self.run(check, reentrant, body).assert_clean()
 
     def test_a_buffer_that_the_segment_refills_is_fine(self, check, reentrant):
         self.run(check, reentrant, "self.scratch.copy_(h.detach()[0]); return (h + self.scratch).sin()").assert_clean()

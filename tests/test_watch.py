@@ -5,6 +5,7 @@ import gc
 import pickle
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -137,7 +138,25 @@ def test_tensors_can_still_be_pickled_copied_and_swapped():
     assert report.backwards == 2
 
 
-def test_a_custom_function_gets_its_parameter_back_with_its_attributes():
+@pytest.mark.skipif(not hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks"), reason="this torch hides them")
+def test_hooks_from_outside_the_block_still_run():
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda copy: copy), graphcheck.watch() as report:
+        overwrite()
+    assert (report.findings, report.backwards) == ([], 1)
+
+
+def test_a_thread_that_outlives_the_watch_is_let_go_and_an_older_one_is_owned_up_to():
+    with ThreadPoolExecutor(1) as pool:
+        with graphcheck.watch():
+            pool.submit(train).result()
+        assert pool.submit(lambda: torch.func.grad(torch.sin)(torch.zeros(()))).result() == 1
+        with graphcheck.watch() as report:
+            pool.submit(silent_overwrite).result()
+    assert "a thread from before the watch" in str(report)
+
+
+@pytest.mark.parametrize("derive", [lambda weight: weight, lambda weight: weight * 1], ids=["leaf", "activation"])
+def test_a_custom_function_gets_its_input_back_with_its_attributes(derive):
     class Tagged(torch.autograd.Function):
         @staticmethod
         def forward(ctx, weight):
@@ -149,9 +168,10 @@ def test_a_custom_function_gets_its_parameter_back_with_its_attributes():
             return grad * ctx.saved_tensors[0].factor
 
     weight = nn.Parameter(torch.ones(()))
-    weight.factor = 3
     with graphcheck.watch():
-        Tagged.apply(weight).backward()
+        given = derive(weight)
+        given.factor = 3
+        Tagged.apply(given).backward()
     assert weight.grad == 3
 
 

@@ -30,6 +30,6 @@ class Budget:
         if steps is None:
             return False
         if history.steps:
-            has_enough = history.backwards > 0 and not history.short_of(steps)
+            has_enough = history.backwards > 0 and max(history.steps.values()) >= steps and not history.short_of(steps)
             return has_enough or max(history.steps.values()) >= PATIENCE * steps
         return history.backwards >= steps * (BACKWARDS_PER_STEP if history.short_of(1) else 1)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, deque
-from itertools import pairwise
+from collections import Counter
 
 from graphcheck.trace import Backward, BackwardEnd, Census, Event, FreedGraph, Holder, Site, Step
 
@@ -14,14 +13,17 @@ class Lifetimes:
         self.stepped_between: dict[FreedGraph, Step] = {}
         self.retains: Counter[Site] = Counter()
         self.retention_used: set[Site] = set()
-        self.old_ops: deque[int] = deque(maxlen=4)
+        self.gradients_in_losses: set[Site | None] = set()  # calls of autograd.grad whose results went into a loss
+        self.gain = 0.0
         self.holder: Holder | None = None
         self._steps: dict[str, Step] = {}
 
     def observe(self, event: Event) -> None:
         match event:
-            case Backward(retains=True, creates_graph=False):
-                self.retains[event.site] += 1
+            case Backward():
+                self.gradients_in_losses.update(cut.site for cut in event.cuts if cut.kind == "grad")
+                if event.retains and not event.creates_graph:
+                    self.retains[event.site] += 1
             case BackwardEnd():
                 self.retention_used |= event.reused
             case Step():
@@ -31,10 +33,5 @@ class Lifetimes:
                     later = (step for step in self._steps.values() if step.clock > event.made)
                     if step := next((step for step in later if step.with_gradient & event.leads_to), None):
                         self.stepped_between[event] = step
-            case Census(old_ops, holder):
-                self.old_ops.append(old_ops)
-                self.holder = holder or self.holder
-
-    @property
-    def is_growing(self) -> bool:
-        return len(self.old_ops) == 4 and all(a < b for a, b in pairwise(self.old_ops))
+            case Census(gain, holder):
+                self.gain, self.holder = gain, holder or self.holder

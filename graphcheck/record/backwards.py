@@ -14,7 +14,8 @@ import torch
 from graphcheck.record import graphs, stacks, torch_api, values
 from graphcheck.record.flow import FROZEN, KEY, Op, node_of, union, walk
 from graphcheck.record.non_finite import NonFiniteTracer
-from graphcheck.record.notes import NO_CUTS, Mask
+from graphcheck.record.notes import NO_CUTS, Cuts, Mask
+from graphcheck.record.retention import Retention
 from graphcheck.record.save import Save
 from graphcheck.record.saves import tie_to_node
 from graphcheck.record.stale import Stale
@@ -33,8 +34,9 @@ _SITES_WITH_SCOPES = 64
 class Run:
     """A backward call while it runs."""
 
-    def __init__(self, recorder: Recorder, backward: Backward) -> None:
-        self.recorder, self.backward = recorder, backward
+    def __init__(self, recorder: Recorder, backward: Backward, reached: Mask) -> None:
+        self.recorder, self.backward, self.reached = recorder, backward, reached
+        self.has_nested = False
         self.thread = threading.get_ident()
         self.depth = 0
         self.retains = backward.retains
@@ -73,6 +75,7 @@ class Backwards:
         self.running: list[Run] = []
         self._layers: dict[tuple[Site, Mask], tuple[Layer, ...]] = {}
         self._scopes: dict[Site, tuple[Scope, ...]] = {}
+        self.retention = Retention()
         self._drawn: set[Site] = set()
 
     def install(self, undo: ExitStack) -> None:
@@ -106,7 +109,10 @@ class Backwards:
             if re_enter:
                 torch_api.push_mode(recorder.mode)
             try:
-                return engine(outputs, *args, **kwargs)
+                gradients = engine(outputs, *args, **kwargs)
+                if gradients and not run.backward.creates_graph and run.depth == 1:
+                    self._mark_as_cut(gradients, run.reached)
+                return gradients
             except BaseException as raised:
                 error = raised
                 raise
@@ -118,6 +124,14 @@ class Backwards:
                 del error  # or it would tie this frame, and with it the graph, into a cycle
 
         return run_backward
+
+    def _mark_as_cut(self, gradients: Any, reached: Mask) -> None:
+        """Without create_graph, a penalty on these gradients trains nothing."""
+        with self.recorder.looking():
+            cuts: Cuts = {("grad", stacks.capture()): reached & self.recorder.notes.parameters}
+            for gradient in gradients:
+                if type(gradient) is torch.Tensor:
+                    self.recorder.notes.of(gradient).cuts = cuts
 
     def _begin(
         self, outputs: Any, _: Any, retains: bool, creates_graph: bool, inputs: Any, *rest: Any, **options: Any
@@ -131,7 +145,12 @@ class Backwards:
             recorder.gradients.sweep(recorder.gradients.holding, measure=~recorder.gradients.unstepped)
             backward = self._describe(outputs, loss, wanted, accumulates, retains, creates_graph)
             recorder.emit(backward)
-            self.running.append(run := Run(recorder, backward))
+            self.running.append(run := Run(recorder, backward, loss.upstream))
+            run.reused = self.retention.reused(backward.site, roots_of(outputs))
+            if not recorder.thread.entered:
+                recorder.remark("a backward ran in a thread from before the watch, whose forwards cannot be seen")
+        else:
+            run.has_nested = True
         if not torch_api.COLLECTIVES_REACH_MODES and _is_distributed():
             recorder.remark(f"with torch {torch.__version__}, writes by collectives cannot be seen")
         run.depth += 1
@@ -145,9 +164,7 @@ class Backwards:
     def join(self, values: Any) -> Op:
         """What these outputs or inputs depend on, as one op."""
         flow, op = self.recorder.flow, Op("", self.recorder.clock)
-        forwarded = flow.forwarded
-        flow.join(op, [value for value in values or () if isinstance(value, torch.Tensor)])
-        flow.forwarded = forwarded
+        flow.join(op, [value for value in values or () if isinstance(value, torch.Tensor)], is_forward=False)
         for edge in values or ():
             if not isinstance(edge, torch.Tensor):
                 op.behind |= (edge.node.metadata.get(KEY) or flow.adopt(edge.node)).upstream
@@ -194,11 +211,12 @@ class Backwards:
         if (site, parameters) not in self._layers:
             if len(self._layers) > 256:
                 self._layers.clear()
-            leaves = self.recorder.notes.leaves
+            notes = self.recorder.notes
+            bits = {note.leaf: note.bit for note in notes.each(parameters)}
             ops = {op: node._sequence_nr() for node in walk(roots) if (op := node.metadata.get(KEY)) and op.uses}
             distinct = {(op.stack, op.uses, op.behind, op.nearest): op for op in sorted(ops, key=ops.__getitem__)}
             self._layers[site, parameters] = tuple(
-                Layer(stacks.resolve(op.stack), op.clock, leaves(op.uses), leaves(op.behind), leaves(op.nearest))
+                Layer(stacks.resolve(op.stack), op.clock, notes.leaves(op.uses), op.behind, op.nearest, bits)
                 for op in distinct.values()
             )
         return self._layers[site, parameters]
@@ -208,10 +226,11 @@ class Backwards:
         run.depth -= 1
         with recorder.looking():
             if isinstance(error, RuntimeError):
-                recorder.refusals.backward_failed(error, run.backward, roots_of(outputs), outputs, inputs)
+                recorder.refusals.backward_failed(error, run, roots_of(outputs), outputs, inputs)
             if run.depth:
                 return
             self.running.remove(run)
+            self.retention.ran(run.backward, run.reached)
             recorder.gradients.deposit(run.backward, run.stamps)
             recorder.flow.escapes = NO_CUTS
             reads = [stale.describe(recorder) for stale in run.stale_saves]

@@ -61,9 +61,7 @@ class Casts:
         self.suspects &= ~op.uses
 
     def _report_when_run(self, node: Any, op: Op, weight: torch.Tensor, write: Write) -> None:
-        reader = Op(op.name, op.clock)
-        reader.stack, reader.uses, reader.behind = op.stack, op.uses, op.behind
-        save = Save(reader, weight._version)
+        save = Save(op.outline(), weight._version)
         save.holding, save.tensor, save.value_writer = "autocast", weight, write
 
         def report(_: object) -> None:

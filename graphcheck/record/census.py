@@ -11,10 +11,15 @@ import torch
 
 from graphcheck.record import stacks
 from graphcheck.record.flow import KEY, node_of, op_of, walk
-from graphcheck.trace import Census, Holder, Optimizer
+from graphcheck.record.notes import Mask
+from graphcheck.record.values import storage_of
+from graphcheck.trace import Census, Holder
 
 if TYPE_CHECKING:
     from graphcheck.record.recorder import Recorder
+
+_LONGEST_ROUND = 1000  # steps for each optimizer
+_CANDIDATES = 64
 
 
 class Token:
@@ -23,23 +28,26 @@ class Token:
 
 
 class CensusTaker:
-    """A round ends when every optimizer has stepped, so a graph kept for a slower optimizer never looks old."""
+    """A round ends when every optimizer in use has stepped, so a graph kept for a slower one does not look old."""
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
         self.all = Token(0)
         self.rounds = [Token(0), Token(0)]  # the last and this one
-        self._stepped: set[Optimizer] = set()
+        self.waiting: Mask = 0  # parameters that have run forward since their last step
+        self._steps = 0
         self._counts: list[int] = []
         self._rounds_until_search = 0
         self._searches = 0
 
-    def stepped(self, optimizer: Optimizer) -> None:
-        self._stepped.add(optimizer)
-        optimizers = (tracked.described for tracked in list(self.recorder.steps.tracked.values()))
-        if any(other not in self._stepped and not other.auxiliary for other in optimizers):
+    def stepped(self, stepped: Mask) -> None:
+        self.waiting &= ~stepped
+        self._steps += 1
+        optimizers = list(self.recorder.steps.tracked.values())
+        in_use = any(tracked.mask & self.waiting for tracked in optimizers if not tracked.described.auxiliary)
+        if in_use and self._steps < _LONGEST_ROUND * len(optimizers):
             return
-        self._stepped.clear()
+        self._steps = 0
         self._counts = [*self._counts[-3:], self._count_old()]
         self._rounds_until_search -= 1
         holder = None
@@ -49,7 +57,8 @@ class CensusTaker:
             gc.collect()
             self._counts[-1] = self._count_old()
             holder = self._find_holder() if self._is_rising() else None
-        self.recorder.emit(Census(self._counts[-1], holder))
+        gain = (self._counts[-1] - self._counts[0]) / 3 if self._is_rising() else 0
+        self.recorder.emit(Census(gain, holder))
         self.rounds = [self.rounds[1], Token(self.recorder.clock)]
 
     def _is_rising(self) -> bool:
@@ -60,23 +69,28 @@ class CensusTaker:
         return sys.getrefcount(self.all) - sys.getrefcount(self.rounds[0]) - sys.getrefcount(self.rounds[1]) + 2
 
     def _find_holder(self) -> Holder | None:
-        old = self.rounds[0].clock
+        old, saves = self.rounds[0].clock, self.recorder.saves.alive()
         tensors = [item for item in gc.get_objects() if issubclass(type(item), torch.Tensor) and item.requires_grad]
-        made = [(tensor, op) for tensor in tensors if (op := op_of(tensor)) and op.stack and tensor._base is None]
+        names, saved = self.recorder.names.of_tensors(tensors), {id(save.tensor) for save in saves}
         # The graph holds the inputs that it saved. Those are no cause, unless a variable holds them too.
-        saves = self.recorder.saves.alive()
-        saved = {id(save.tensor) for save in saves}
-        names = self.recorder.names.of_tensors([tensor for tensor, _ in made])
-        made = [(tensor, op) for tensor, op in made if id(tensor) in names or id(tensor) not in saved]
+        held = [tensor for tensor in tensors if id(tensor) in names or id(tensor) not in saved]
         # What is left from before the first step, such as a test forward, is old but does not grow.
-        made.sort(key=lambda pair: (pair[1].clock == 0, pair[1].clock, -node_of(pair[0])._sequence_nr()))
-        for tensor, op in made:
+        made = [(tensor, op) for tensor in held if (op := op_of(tensor)) and op.stack and op.clock]
+        candidates = []
+        for tensor, op in sorted(made, key=lambda pair: pair[1].clock)[:_CANDIDATES]:
             ops = (node.metadata.get(KEY) for node in walk([node_of(tensor)]))
-            if any(other and 0 < other.clock < old for other in ops) and (site := stacks.resolve(op.stack)):
-                places = [place for save in saves if save.op.clock < old and (place := save.place())]
-                activations = {id(storage): storage.nbytes() for storage, _ in places}
-                for note in self.recorder.notes.each(self.recorder.notes.parameters):
-                    if (weight := note()) is not None and not weight.is_sparse:
-                        activations.pop(id(weight.untyped_storage()), None)
-                return Holder(names.get(id(tensor)), site, sum(activations.values()))
-        return None
+            if olds := [other for other in ops if other and 0 < other.clock < old]:
+                # A total or a state is built on its own earlier value; a loss or a mean is merely built on those.
+                accumulates = any(other is not op and other.stack == op.stack for other in olds)
+                order = op.clock >= old, not accumulates, id(tensor) not in names, op.clock
+                candidates.append((order, names.get(id(tensor)), stacks.resolve(op.stack) or stacks.UNKNOWN))
+        if not candidates:
+            return None
+        _, name, site = min(candidates, key=lambda candidate: candidate[0])
+        storages = {
+            id(storage): storage for save in saves if save.op.clock < old and (storage := save.lies_in()) is not None
+        }
+        for note in self.recorder.notes.each(self.recorder.notes.parameters):
+            if (weight := note()) is not None:
+                storages.pop(id(storage_of(weight)), None)
+        return Holder(name, site, sum(storage.nbytes() for storage in storages.values()))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from contextlib import ExitStack
+from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,7 +13,7 @@ from graphcheck.record import stacks, torch_api
 from graphcheck.record.flow import FROZEN, Op, merge, node_of, union
 from graphcheck.record.functions import Args, Kwargs, tensors_in
 from graphcheck.record.replays import Replay, Segment
-from graphcheck.record.values import Region, storage_of
+from graphcheck.record.save import Save
 
 if TYPE_CHECKING:
     from graphcheck.record.recorder import Recorder
@@ -36,18 +38,19 @@ class CustomFunctions:
             return self._apply(function, args, kwargs)
 
         torch_api.patch(undo, "apply", lambda _: classmethod(apply))
-        torch_api.patch(undo, "saved_tensors", self._with_original_parameters)
+        torch_api.patch(undo, "saved_tensors", self._with_originals)
 
     def _apply(self, function: type, args: Args, kwargs: Kwargs) -> Any:
         recorder, thread = self.recorder, self.recorder.thread
         op, inputs = Op(function.__name__, recorder.clock), tensors_in((*args, *kwargs.values()))
-        op.stack = stacks.capture()
+        op.stack, unchanged = stacks.capture(), _Inputs([])
         with recorder.looking():
+            unchanged = _Inputs(inputs)
             recorder.flow.join(op, [value for value in args if isinstance(value, torch.Tensor)])
         # DeepSpeed, FairScale and many diffusion models have a class of their own by this name.
         checkpoints = function.__name__ == "CheckpointFunction" and torch.is_grad_enabled()
         segment = recorder.replays.begin_segment() if checkpoints else None
-        outer, thread.call = thread.call, (op, (), None)
+        outer, thread.call = thread.call, (op, unchanged, None)
         try:
             result = torch_api.apply_function(function, args, kwargs)
         finally:
@@ -80,34 +83,31 @@ class CustomFunctions:
         if not tensors:
             return None
         replay = Replay()
-        for tensor in tensors:
-            keeper = Op(op.name, op.clock)  # not `op`, which would then hold itself
-            keeper.stack, keeper.uses, keeper.behind = op.stack, op.uses, op.behind
-            replay.saves.append(self.recorder.saves.watch(tensor, keeper, "attribute"))
+        replay.saves = [self.recorder.saves.watch(tensor, op.outline(), "attribute") for tensor in tensors]
         return replay
 
-    def _with_original_parameters(self, original: Any) -> property:
+    def _with_originals(self, original: Any) -> property:
+        fetching = self.recorder.saves.fetching
+
         def saved_tensors(ctx: Any) -> tuple[Any, ...]:
-            thread, unpacked = self.recorder.thread, list[torch.Tensor]()
-            outer, thread.unpacked = thread.unpacked, unpacked
+            saves = fetching[get_ident()] = list[Save]()
             try:
                 tensors: tuple[Any, ...] = original.__get__(ctx)
             finally:
-                thread.unpacked = outer
-            if not unpacked:
+                fetching.pop(get_ident(), None)
+            if len(saves) != sum(tensor is not None for tensor in tensors):  # other hooks made them
                 return tensors
-            with torch_api.without_torch_function():
-                parameters = {_place(p): p for p in unpacked if isinstance(p, torch.nn.Parameter) and _place(p)}
-                return tuple(_restore(tensor, parameters) for tensor in tensors)
+            originals = (None if save.is_alias or save.late_hooks else save.tensor for save in saves)
+            return tuple(t if t is None or (kept := next(originals)) is None else kept for t in tensors)
 
         return property(saved_tensors)
 
 
-def _restore(tensor: torch.Tensor | None, parameters: dict[object, torch.nn.Parameter]) -> torch.Tensor | None:
-    parameter = None if tensor is None else parameters.get(_place(tensor))
-    return parameter if parameter is not None and tensor is not None and tensor.is_leaf else tensor
+class _Inputs:
+    """The inputs that are still inputs when the Function saves: one that it marks dirty has become an output."""
 
+    def __init__(self, tensors: list[torch.Tensor]) -> None:
+        self._nodes = [(tensor, node_of(tensor)) for tensor in tensors]
 
-def _place(tensor: torch.Tensor) -> object:
-    storage = storage_of(tensor)
-    return None if storage is None else (id(storage), Region.of(tensor), tensor.requires_grad)
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        return (tensor for tensor, node in self._nodes if node_of(tensor) is node)

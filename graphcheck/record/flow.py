@@ -38,6 +38,7 @@ class Op:
     nearest: Mask = 0
     is_weight = False  # computed from parameters alone
     cuts: Cuts = NO_CUTS
+    has_saves = False
     freed_by: Backward | None = None
     replay: Replay | None = None
     census_tokens: tuple[object, object] | None = None  # set once it is part of a graph
@@ -48,6 +49,12 @@ class Op:
     @property
     def upstream(self) -> Mask:
         return self.uses | self.behind
+
+    def outline(self) -> Op:
+        """A copy for a record that the op itself may hold, or that must not count as part of a graph."""
+        copy = Op(self.name, self.clock)
+        copy.stack, copy.uses, copy.behind = self.stack, self.uses, self.behind
+        return copy
 
 
 class Flow:
@@ -69,7 +76,7 @@ class Flow:
 
         torch_api.patch(undo, "variable", lambda _: wrap)
 
-    def join(self, op: Op, inputs: list[torch.Tensor]) -> None:
+    def join(self, op: Op, inputs: list[torch.Tensor], *, is_forward: bool = True) -> None:
         """Before an op runs, as it may replace the node of an input."""
         uses = behind = nearest = frozen = 0
         cuts, only_weights = NO_CUTS, True
@@ -105,7 +112,8 @@ class Flow:
         if frozen and torch.is_grad_enabled():
             cuts = merge(cuts, {FROZEN: frozen})
         op.uses, op.behind, op.nearest, op.cuts, op.is_weight = uses, behind, nearest, cuts, only_weights
-        self.forwarded |= uses
+        if is_forward:
+            self.forwarded |= uses
 
     def spread(self, op: Op, outputs: list[torch.Tensor], inputs: list[torch.Tensor]) -> None:
         """After an op: tie it to the nodes that it made, or mark its results as cut off."""
@@ -188,6 +196,7 @@ class Flow:
 
     def take_forwarded(self) -> Mask:
         forwarded, self.forwarded = self.forwarded, 0
+        self.recorder.census.waiting |= forwarded
         return forwarded
 
 

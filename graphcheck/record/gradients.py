@@ -46,6 +46,8 @@ class Gradients:
             self._clear(note, stacks.capture())
         else:
             self._note("assign", stacks.capture(), note.bit)
+            if self._addresses is not None:
+                self._addresses[_address(value)] = note.bit
 
     def reading(self, tensor: torch.Tensor) -> None:
         note = self.notes.by_id.get(id(tensor))
@@ -163,7 +165,6 @@ class Gradients:
             self.holding &= ~mask
         elif action != "read":
             self.holding |= mask & self.notes.parameters
-            self._addresses = None
 
     def _followed(self, key: object, mask: Mask) -> bool:
         """Whether joining this access to the earlier one like it would move it past another on the same leaves."""

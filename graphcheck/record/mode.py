@@ -53,7 +53,10 @@ class Mode(TorchFunctionMode):
         if is_compiling():  # dynamo traces into this method, and must find nothing else in it
             return func(*args, **kwargs)
         function = functions.lookup(func) or functions.describe(func)
-        if function.role is _INERT or transforms_active() or not self.recorder.active:
+        if not self.recorder.active:
+            self.recorder.leave_hooks()
+            return func(*args, **kwargs)
+        if function.role is _INERT or transforms_active():
             return func(*args, **kwargs)
         if function.role is _OP:
             return self._run_op(function, func, args, kwargs)
@@ -68,7 +71,11 @@ class Mode(TorchFunctionMode):
         writing = None
         try:
             with without_torch_function():
-                recorder.flow.join(op, function.carriers(inputs) if function.carriers else inputs)
+                recorder.flow.join(
+                    op,
+                    function.carriers(inputs) if function.carriers else inputs,
+                    is_forward=not targets or op.name == "embedding",
+                )
                 if thread.segments or recorder.backwards.running:
                     recorder.replays.saw(op, inputs, targets or [], args, kwargs)
                 if targets:
@@ -97,7 +104,7 @@ class Mode(TorchFunctionMode):
                     self._cross_border(function, op, args, result)
                 if kwargs and kwargs.get("requires_grad") and outputs:
                     recorder.notes.of_leaf(outputs[0]).made_at = stacks.capture()
-                if thread.segments:
+                if thread.segments or thread.spreading:
                     recorder.replays.made(outputs, inputs)
                 if op.uses & recorder.casts.suspects:
                     recorder.casts.check(op, outputs)
@@ -116,7 +123,7 @@ class Mode(TorchFunctionMode):
             self.recorder.flow.escape(op, result)
         elif args and not isinstance(args[-1], torch.Tensor):
             self.recorder.flow.rebuild(result, args[-1])
-            self.recorder.writes.borrowed(result)
+            self.recorder.sharing.borrowed(result)
 
     def _run_other(self, function: Function, func: Any, args: Args, kwargs: Kwargs) -> Any:
         recorder, role = self.recorder, function.role
@@ -140,7 +147,7 @@ class Mode(TorchFunctionMode):
         result = self._run_op(function, func, args, kwargs) if function.escapes else func(*args, **kwargs)
         with recorder.looking():
             if role is not Role.SETS_FLAG:
-                recorder.writes.exposed(args[0], function.name, lasting=role is Role.SHARES_MEMORY)
+                recorder.sharing.exposed(args[0], function.name, lasting=role is Role.SHARES_MEMORY)
             elif args[0].is_leaf and (args[0].requires_grad or isinstance(args[0], torch.nn.Parameter)):
                 note = recorder.notes.of_leaf(args[0])
                 note.flag_set = stacks.capture()

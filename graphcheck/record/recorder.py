@@ -6,7 +6,7 @@ import inspect
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache, wraps
@@ -27,8 +27,10 @@ from graphcheck.record.names import Names
 from graphcheck.record.notes import Mask, Notes
 from graphcheck.record.reductions import Reductions
 from graphcheck.record.refusals import Refusals
-from graphcheck.record.replays import Replays, Segment
+from graphcheck.record.replays import Playback, Replays, Segment
+from graphcheck.record.save import Save
 from graphcheck.record.saves import Saves
+from graphcheck.record.sharing import Sharing
 from graphcheck.record.stacks import Stack
 from graphcheck.record.steps import Stepping, Steps
 from graphcheck.record.their_hooks import TheirHooks
@@ -53,12 +55,12 @@ class ThreadState(threading.local):
     def __init__(self) -> None:
         self.entered = False
         self.stands_aside = False  # our hooks are off, for a torch.func transform
-        self.call: tuple[Op, Sequence[torch.Tensor], list[torch.Tensor] | None] | None = None  # op, inputs, targets
+        self.call: tuple[Op, Iterable[torch.Tensor], list[torch.Tensor] | None] | None = None  # op, inputs, targets
         self.step: Stepping | None = None
         self.segments: list[Segment] = []
         self.recomputing: Segment | None = None
+        self.spreading: tuple[Playback, list[Save]] | None = None  # changed state that this op has read
         self.unwatched = False
-        self.unpacked: list[torch.Tensor] | None = None  # the parameters that ctx.saved_tensors is fetching
         self.their_hooks: list[tuple[object, Segment | None]] = []
         self.no_grad_cuts: set[object] = set()
         self.grad_mode_set: Stack | None = None
@@ -78,13 +80,13 @@ class Recorder:
         self.flow, self.names, self.census = Flow(self), Names(self), CensusTaker(self)
         self.saves, self.writes, self.replays, self.casts = Saves(self), Writes(self), Replays(self), Casts(self)
         self.backwards, self.steps, self.gradients = Backwards(self), Steps(self), Gradients(self)
-        self.refusals, self.reductions = Refusals(self), Reductions(self)
-        self.mode = Mode(self)
+        self.refusals, self.reductions, self.sharing = Refusals(self), Reductions(self), Sharing(self)
+        self.mode, self.their_hooks = Mode(self), TheirHooks(self)
 
     def install(self) -> None:
         _hide_from_dynamo()
-        parts = (self.notes, self.flow, self.writes, self.backwards, self.steps, self.reductions, self.mode)
-        for part in (*parts, TheirHooks(self), CustomFunctions(self)):
+        parts = (self.notes, self.flow, self.sharing, self.backwards, self.steps, self.reductions, self.mode)
+        for part in (*parts, self.their_hooks, CustomFunctions(self)):
             part.install(self.undo)
         # Hooks and modes belong to a thread, so each new thread has to enter them.
         thread: Any = threading.Thread
@@ -104,14 +106,25 @@ class Recorder:
         if self.thread.entered:
             yield
             return
-        torch_api.push_hooks(self.saves.pack, self.saves.unpack)
+        if theirs := torch_api.active_hooks():
+            self.thread.their_hooks.append((None, None))
+            self.their_hooks.push_around(*theirs)
+        else:
+            torch_api.push_hooks(self.saves.pack, self.saves.unpack)
         torch_api.push_mode(self.mode)
         self.thread.entered = True
         try:
             yield
         finally:
-            self.thread.entered, self.thread.step = False, None
             torch_api.remove_mode(self.mode)
+            self.thread.their_hooks.clear()
+            self.leave_hooks()
+
+    def leave_hooks(self) -> None:
+        """Also for a thread that outlives the watch, at its next call of PyTorch."""
+        thread = self.thread
+        if thread.entered and not thread.their_hooks and not thread.stands_aside:
+            thread.entered, thread.step = False, None
             torch_api.pop_hooks()
 
     def watches_this_thread(self) -> bool:

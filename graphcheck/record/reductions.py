@@ -26,7 +26,6 @@ class Reducer:
         self.site, self.finds_unused = site, finds_unused
         self.expected: Mask = 0
         self.fired: Mask = 0
-        self.fired_ever: Mask = 0
 
 
 class Reductions:
@@ -87,7 +86,6 @@ class Reductions:
         again = self._last is not None and self._last[2] and bool(reducer.fired & bit)
         self._last = reducer, bit, again or (run is not None and run.depth > 1)
         reducer.fired |= bit
-        reducer.fired_ever |= bit
 
     def marked_twice(self, message: str, backward: Backward) -> None:
         """DDP raises in the hook that follows ours, so the last parameter to fire is the one."""
@@ -101,7 +99,6 @@ class Reductions:
     def _report(self, message: str, reducer: Reducer, *, idle: Mask, twice: Mask = 0, reentrant: bool = False) -> None:
         leaves = self.recorder.notes.leaves
         self.recorder.names.name_new(idle | twice)
-        varies = bool(idle & reducer.fired_ever)
         self.recorder.emit(
-            FailedReduction(message, reducer.site, leaves(idle), leaves(twice), reducer.finds_unused, reentrant, varies)
+            FailedReduction(message, reducer.site, leaves(idle), leaves(twice), reducer.finds_unused, reentrant)
         )

@@ -12,6 +12,7 @@ from graphcheck.record.notes import shape_of
 from graphcheck.trace import Backward, FreedGraph, NoGraph, RefusedWrite
 
 if TYPE_CHECKING:
+    from graphcheck.record.backwards import Run
     from graphcheck.record.recorder import Recorder
 
 _FORBIDDEN_WRITES = (
@@ -31,15 +32,14 @@ class Refusals:
         self.recorder = recorder
         self._explained: tuple[int, Backward] | None = None
 
-    def backward_failed(
-        self, error: RuntimeError, backward: Backward, roots: list[Any], outputs: Any, inputs: Any
-    ) -> None:
+    def backward_failed(self, error: RuntimeError, run: Run, roots: list[Any], outputs: Any, inputs: Any) -> None:
+        backward = run.backward
         if self._explained == (id(error), backward):  # on its way out of a nested backward
             return
         self._explained = id(error), backward
         message = first_line(error)
         if "backward through the graph a second time" in message:
-            self._freed(message, backward, roots)
+            self._freed(message, run, roots)
         elif (
             "does not require grad and does not have a grad_fn" in message
             or "not have been used in the graph" in message
@@ -48,15 +48,14 @@ class Refusals:
         elif "ready only once" in message:
             self.recorder.reductions.marked_twice(message, backward)
 
-    def _freed(self, message: str, backward: Backward, roots: list[Any]) -> None:
-        ops = [op for _, op in walk_ops(roots) if op]
-        freed = [op for op in ops if op.freed_by not in (None, backward)]
-        if not freed:  # an earlier checkpoint segment of this same backward freed it
-            freed = [op for op in ops if op.freed_by and op.clock < backward.clock]
-        freed_by = freed[0].freed_by if freed else None
-        older = [
-            op for op in ops if freed_by and op.clock < freed_by.clock and op.stack and op.upstream & freed[0].upstream
-        ]
+    def _freed(self, message: str, run: Run, roots: list[Any]) -> None:
+        backward, ops = run.backward, [op for _, op in walk_ops(roots) if op]
+        found = next(((op, op.freed_by) for op in ops if op.freed_by and op.freed_by is not backward), None)
+        found = found or self.recorder.backwards.retention.freed(roots)
+        if not found and run.has_nested:  # an earlier checkpoint segment of this same backward freed it
+            found = next(((op, backward) for op in ops if op.freed_by and op.clock < backward.clock), None)
+        freed, freed_by = (found[0].upstream, found[1]) if found else (0, None)
+        older = [op for op in ops if freed_by and op.clock < freed_by.clock and op.stack and op.upstream & freed]
         entered = older[0] if older else None
         site = stacks.resolve(entered.stack) if entered else None
         leads_to = self.recorder.notes.leaves(entered.upstream if entered else 0)

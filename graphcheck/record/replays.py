@@ -62,6 +62,8 @@ class Playback:
 
     def __init__(self, replay: Replay) -> None:
         self.calls = iter(replay.calls)
+        self.changed: dict[int, tuple[object, list[Save]]] = {}  # by the id of a storage, which is held with it
+        self.reported: set[Save] = set()
         self.unread: dict[int, list[Save]] = {}
         for save in replay.saves:
             if place := save.place():
@@ -97,7 +99,9 @@ class Replays:
         read = [tensor for tensor in inputs if not any(tensor is target for target in targets)]
         if op.name.endswith("_like") or op.name.startswith("new_"):
             read = []
-        settings = tuple(value for value in (*args, *kwargs.values()) if type(value) in (bool, float))
+        # Batch norm's momentum can count its calls, and only moves its statistics.
+        kinds = (bool,) if op.name.endswith("_norm") else (bool, float)
+        settings = tuple(value for value in (*args, *kwargs.values()) if type(value) in kinds)
         for segment in self.recorder.thread.segments:
             weights = tuple(self._log(segment, op, tensor) for tensor in read)
             segment.calls.append(Call(op.name, op.stack or stacks.capture(), settings, weights))
@@ -106,10 +110,15 @@ class Replays:
             if replay:
                 if replay not in run.playbacks:
                     run.playbacks[replay] = Playback(replay)
-                self._check_values(run.playbacks[replay], node, read)
+                in_graph = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
+                self._check_values(run.playbacks[replay], node, read, in_graph or not isinstance(replay, Segment))
                 self._check_call(run.playbacks[replay], node, op, settings, read)
 
     def made(self, outputs: list[torch.Tensor], inputs: list[torch.Tensor]) -> None:
+        if spreading := self.recorder.thread.spreading:
+            self.recorder.thread.spreading = None
+            for storage in map(storage_of, outputs):
+                spreading[0].changed.setdefault(id(storage), (storage, []))[1].extend(spreading[1])
         keys = {id(storage_of(tensor)) for tensor in outputs} - {id(storage_of(tensor)) for tensor in inputs}
         for segment in self.recorder.thread.segments:
             segment.inside |= keys
@@ -120,19 +129,25 @@ class Replays:
         key = id(storage), Region.of(tensor)
         if key not in segment.read:
             segment.outside.add(id(storage))
-            # Its own op would outlive its node here, and count as a growing graph.
-            reader = Op(op.name, op.clock)
-            reader.uses, reader.behind = op.uses, op.behind
-            segment.saves.append(segment.read.setdefault(key, self.recorder.saves.watch(tensor, reader, "recompute")))
+            segment.read[key] = self.recorder.saves.watch(tensor, op.outline(), "recompute")
+            segment.saves.append(segment.read[key])
         return segment.read[key]
 
-    def _check_values(self, playback: Playback, node: Any, read: list[torch.Tensor]) -> None:
-        run = self.recorder.backwards.current()
-        for tensor in read:
-            for save in playback.unread.pop(id(storage_of(tensor)), ()):
-                changed = save.before is SHARD_STEPPED or (save.before and save.differs(save.fingerprint()))
-                if run and changed:
-                    run.stale(save, node, raises=False)
+    def _check_values(self, playback: Playback, node: Any, read: list[torch.Tensor], matters: bool) -> None:
+        """A changed value that only feeds a statistic is harmless, so it is followed until it meets the graph."""
+        changed: list[Save] = []
+        for key in (id(storage_of(tensor)) for tensor in read):
+            for save in playback.unread.pop(key, ()):
+                if save.before is SHARD_STEPPED or (save.before and save.differs(save.fingerprint())):
+                    playback.changed.setdefault(key, (save.lies_in(), []))[1].append(save)
+            changed += playback.changed[key][1] if key in playback.changed else ()
+        changed = [save for save in dict.fromkeys(changed) if save not in playback.reported]
+        if matters and (run := self.recorder.backwards.current()):
+            playback.reported.update(changed)
+            for save in changed:
+                run.stale(save, node, raises=False)
+        elif changed:
+            self.recorder.thread.spreading = playback, changed
 
     def _check_call(
         self, playback: Playback, node: Any, op: Op, settings: tuple[float, ...], read: list[torch.Tensor]
@@ -154,6 +169,6 @@ class Replays:
                 if None not in (old_sum, new_sum) and old_sum != new_sum:
                     save, difference = weight, f"{op.name} gets another tensor in its place"
                     break
-        if difference:
+        if difference and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in read):
             playback.calls = iter(())
             run.stale(save, node, raises=False, difference=difference)

@@ -36,12 +36,13 @@ class Saves:
         self._by_storage: dict[int, list[weakref.ref[Save]]] = {}
         self._prune_at = 1024
         self._peeking: set[int] = set()
+        self.fetching: dict[int, list[Save]] = {}  # by thread: what ctx.saved_tensors has unpacked so far
 
     def pack(self, tensor: torch.Tensor) -> Save:
         with without_torch_function():
             op, inputs, targets = self.recorder.thread.call or self.unseen_call()
-            if op.stack is None:
-                op.stack = stacks.capture()
+            if not op.has_saves:
+                op.has_saves, op.stack = True, op.stack or stacks.capture()
             save, is_data = Save(op, tensor._version), not tensor.requires_grad
             # Holding an op's own output would tie a cycle that no collector can see. An input is held as it
             # is, as PyTorch holds it, because `.data = ...` would pass a detached alias by.
@@ -50,7 +51,7 @@ class Saves:
                     if given is tensor:
                         break
                 else:
-                    save.was_view = tensor._base is not None
+                    save.is_alias, save.was_view = True, tensor._base is not None
                     tensor = tensor.detach()
             save.tensor = tensor
             self._enlist(save, tensor, targets, is_data)
@@ -61,8 +62,8 @@ class Saves:
             self.answer_peek(save)
         tensor = save.tensor
         assert tensor is not None
-        if type(tensor) is not torch.Tensor and (unpacked := self.recorder.thread.unpacked) is not None:
-            unpacked.append(tensor)
+        if self.fetching and (fetched := self.fetching.get(get_ident())) is not None:
+            fetched.append(save)
         run = self.recorder.backwards.current()
         with without_torch_function():
             if save.late_hooks:
@@ -79,8 +80,7 @@ class Saves:
         """A record for a tensor that reaches the backward by a way that PyTorch does not check."""
         save = Save(op, 0 if tensor.is_inference() else tensor._version)
         save.holding = holding
-        if op.stack is None:
-            op.stack = stacks.capture()
+        op.has_saves, op.stack = True, op.stack or stacks.capture()
         if isinstance(tensor, torch.nn.Parameter) or holding == "attribute":
             save.tensor = tensor if tensor.is_leaf else tensor.detach()
         elif (storage := storage_of(tensor)) is not None:
@@ -140,8 +140,8 @@ class Saves:
         if targets and save.op.name.endswith("_norm"):  # in training mode it updates its statistics, and needs none
             save.exempt = any(tensor is target for target in targets)
         # Memory from outside torch comes in as data, or through a call that we have seen.
-        if is_data or self.recorder.writes.shares_any:
-            self.recorder.writes.guard_if_shared(save, tensor)
+        if is_data or self.recorder.sharing.shares_any:
+            self.recorder.sharing.guard_if_shared(save, tensor)
 
     def _fail_version_check(self, save: Save, tensor: torch.Tensor) -> None:
         run, node = self.recorder.backwards.current(), torch_api.current_node()

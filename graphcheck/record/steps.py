@@ -161,12 +161,12 @@ class Steps:
             assert step.writing is not None
             recorder.writes.end(step.writing)
             if step.shards:
-                step.shards.end(recorder.writes.describe(step.writing, bumped=False))
+                step.shards.end(recorder.writes.describe(step.writing))
             event = self._describe(optimizer, step)
             recorder.gradients.stepped(step.tracked.mask)
             self._note_first_step(optimizer, step.tracked)
             self._look_at_strays()
-            recorder.census.stepped(step.tracked.described)
+            recorder.census.stepped(step.tracked.mask)
             recorder.emit(event)
 
     def _describe(self, optimizer: torch.optim.Optimizer, step: Stepping) -> Step:

@@ -62,7 +62,7 @@ PATCHES: dict[str, tuple[Any, str]] = {
     "enable_hooks": (torch._C._autograd, _require("torch._C._autograd._saved_tensors_hooks_enable").__name__),
     # Function.apply ends in super().apply, so this is reached even through an alias bound earlier.
     "apply": (_require("torch.autograd.function._SingleLevelFunction"), "apply"),
-    # Under hooks a saved Parameter comes back as a bare tensor, without its attributes.
+    # Under hooks a saved input comes back as a bare tensor, without its class and attributes.
     "saved_tensors": (torch.autograd.function.BackwardCFunction, "saved_tensors"),
     # Transformer layers leave their fast path, and change their output, under any function mode.
     "has_torch_function": (torch.overrides, "has_torch_function"),
@@ -156,6 +156,12 @@ def will_execute(node: Any) -> bool:
         return node is not None and bool(_will_execute(node))
     except RuntimeError:  # it refuses to answer for an input of autograd.grad, which is wanted
         return True
+
+
+def active_hooks() -> tuple[Any, Any] | None:
+    """The pack and unpack hooks in force. Torch 2.6 does not tell."""
+    top = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+    return top(False) if top else None
 
 
 def slot_names(node: Any) -> list[str]:

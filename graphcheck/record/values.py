@@ -11,20 +11,19 @@ import torch
 
 from graphcheck.record import torch_api
 
-_SAMPLE_SIZE = 64
+_STRETCHES = 64
 _ARITHMETIC_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class Fingerprint(NamedTuple):
     checksum: int
-    sample: tuple[float, ...]
-    precision: float
+    sums: tuple[float, ...] = ()  # of stretches of the values, each value weighted by its position
+    tolerance: float = 0.0
 
     def is_close(self, other: Fingerprint) -> bool:
-        """Whether the sampled values differ by no more than adding and subtracting an offset would leave."""
-        tolerance = 4 * self.precision * max(map(abs, self.sample), default=0)
-        pairs = zip(self.sample, other.sample, strict=False)
-        return bool(self.sample) and all(abs(mine - theirs) <= tolerance for mine, theirs in pairs)
+        """Whether the values differ by no more than rounding in float32, as after adding and subtracting an offset."""
+        pairs = zip(self.sums, other.sums, strict=False)
+        return bool(self.sums) and all(abs(mine - theirs) <= self.tolerance for mine, theirs in pairs)
 
 
 class Region(NamedTuple):
@@ -60,7 +59,9 @@ def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
     return None
 
 
-def fingerprint(storage: torch.UntypedStorage, region: Region, *, signs_only: bool = False) -> Fingerprint | None:
+def fingerprint(
+    storage: torch.UntypedStorage, region: Region, *, signs_only: bool = False, with_sums: bool = False
+) -> Fingerprint | None:
     """None where there is nothing to read: meta tensors, wrapper subclasses, and storages that were freed."""
     with torch_api.without_torch_dispatch(), torch.no_grad():
         try:
@@ -76,10 +77,13 @@ def fingerprint(storage: torch.UntypedStorage, region: Region, *, signs_only: bo
         # Adding zero turns -0.0 into 0.0, which is the same value in other bytes.
         values = (values + 0.0 if is_float else values).cpu().contiguous().view(-1)
         checksum = zlib.crc32((ctypes.c_char * values.nbytes).from_address(values.data_ptr()))
-        if not is_float:
-            return Fingerprint(checksum, (), 0.0)
-        sample = values[:: len(values) // _SAMPLE_SIZE + 1].tolist()
-        return Fingerprint(checksum, tuple(sample), torch.finfo(values.dtype).eps)
+        if not with_sums or values.dtype not in (torch.float32, torch.float64) or not len(values):
+            return Fingerprint(checksum)
+        length = -(-len(values) // _STRETCHES)
+        stretches = torch.nn.functional.pad(values, (0, -len(values) % length)).view(-1, length)
+        sums = (stretches * (torch.arange(length, device="cpu").sin() + 2)).sum(1)
+        rounding = 8 * torch.finfo(torch.float32).eps * values.abs().max().item() * math.sqrt(length)
+        return Fingerprint(checksum, tuple(sums.tolist()), rounding if math.isfinite(rounding) else 0.0)
 
 
 def checksum(tensor: torch.Tensor) -> int | None:

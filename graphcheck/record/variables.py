@@ -79,9 +79,9 @@ def _items(variable: Variable) -> Iterator[tuple[float, Variable]]:
     for key, item in list(islice(items, _MAX_ITEMS)):
         if type(key) in (str, int):
             index = f"[{json.dumps(key, ensure_ascii=False)}]"
-            yield 1, Variable(item, code + index, name + index)
+            yield 0.4, Variable(item, code + index, name + index)
         elif issubclass(type(item), torch.optim.Optimizer):
-            yield 1, Variable(item, "", f"{name}[...]")
+            yield 0.4, Variable(item, "", f"{name}[...]")
 
 
 def _attributes(value: object) -> dict[str, Any]:
@@ -119,13 +119,15 @@ def _locals(frame: FrameType) -> dict[str, Any]:
 @lru_cache(maxsize=256)
 def _passing_names(code: CodeType) -> frozenset[str]:
     names = set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]) - {"self"}
-    in_loop_target = False
+    in_loop_target, before = False, next(dis.get_instructions(code))
     for previous, instruction in pairwise(i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"):
         binds = instruction.opname.startswith(("STORE_", "UNPACK_"))
         in_loop_target = binds and (in_loop_target or previous.opname == "FOR_ITER")
-        if in_loop_target and instruction.opname.startswith("STORE_"):
+        picked = previous.opname == "BINARY_SUBSCR" and before.opname != "LOAD_CONST"  # as in `opt = opts[name]`
+        before = previous
+        if (in_loop_target or picked) and instruction.opname.startswith("STORE_"):
             target = instruction.argval  # 3.13 fuses two instructions into one, with a pair of names
-            names.add(target if isinstance(target, str) else target[0])
+            names.add(target[0] if isinstance(target, tuple) else target)
             if instruction.opname == "STORE_FAST_STORE_FAST":
                 names.add(target[1])
     return frozenset(names)

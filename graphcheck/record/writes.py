@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, NamedTuple
-from weakref import WeakKeyDictionary
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from graphcheck.record import stacks, torch_api
+from graphcheck.record import stacks
 from graphcheck.record.flow import Op, op_of
 from graphcheck.record.functions import Args
 from graphcheck.record.save import Save
-from graphcheck.record.stacks import Owner, Stack
+from graphcheck.record.stacks import Stack
 from graphcheck.record.values import Region, storage_of
 from graphcheck.trace import Optimizer, Write
 
@@ -39,11 +36,6 @@ class Writing(NamedTuple):
 class Writes:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
-        self._shared: WeakKeyDictionary[torch.UntypedStorage, tuple[str, Stack]] = WeakKeyDictionary()
-        self.shares_any = False
-
-    def install(self, undo: ExitStack) -> None:
-        torch_api.patch(undo, "from_numpy", self._note_sharing)
 
     def begin(self, op: Op, tensors: list[torch.Tensor], args: Args, *, has_operands: bool) -> Writing | None:
         """None if this op's write can hurt nothing, as nearly all cannot."""
@@ -77,6 +69,7 @@ class Writes:
             return Target(tensor, storage, tensor._version, None, [])
         overlapped = self._overlapped(saves, op, tensor, args)
         for save in overlapped:
+            save.stepped |= op.name == "step"
             save.before = save.before or save.fingerprint()
         maker = op_of(tensor if tensor._base is None else tensor._base)
         made_at = maker.stack if maker and maker.name != "__setitem__" else None
@@ -90,22 +83,22 @@ class Writes:
             for save in {*looked_again, *target.overlapped}:
                 checked = save.holding == "saved" and save.tensor is not None
                 if checked and save.tensor._version != save.version:  # type: ignore[union-attr]
-                    save.version_writer = save.version_writer or self.describe(writing, bumped)
+                    save.version_writer = save.version_writer or self.describe(writing)
                 elif save.op is not op and save.before is not None:
-                    self._judge_values(save, self.describe(writing, bumped))
+                    self._judge_values(save, self.describe(writing))
                 else:
                     continue
                 save.made_at = save.made_at or target.made_at
                 if op.name == "data.__set__":
                     self.recorder.saves.moved(save)
         if writing.cached_casts:
-            self.recorder.casts.after_write(writing.cached_casts, self.describe(writing, bumped=True))
+            self.recorder.casts.after_write(writing.cached_casts, self.describe(writing))
 
-    def describe(self, writing: Writing, bumped: bool) -> Write:
+    def describe(self, writing: Writing) -> Write:
         op = writing.op
         op.stack = op.stack or stacks.capture()
         site = stacks.resolve(op.stack) or self.recorder.backwards.site()
-        return Write(site, self.recorder.clock, op.name, writing.optimizer, bumps_version=bumped)
+        return Write(site, self.recorder.clock, op.name, writing.optimizer)
 
     def _overlapped(self, saves: list[Save], op: Op, tensor: torch.Tensor, args: Args) -> list[Save]:
         if op.name == "data.__set__":  # it moves this tensor alone; aliases keep the old values
@@ -124,59 +117,5 @@ class Writes:
             save.value_writer = None
         elif save.value_writer is None:
             save.value_writer = write
-            save.drifted = save.before is not None and now is not None and not save.before.is_close(now)
             if save.segment:
                 save.segment.saw_write(save)
-
-    # Memory that something outside torch can write. No write is seen there, so values are compared regardless.
-
-    def exposed(self, tensor: torch.Tensor, how: str, *, lasting: bool) -> None:
-        if not lasting and stacks.owner(stacks.caller()) is Owner.PLATFORM:
-            return
-        if (storage := storage_of(tensor)) is None or (how != "__dlpack__" and lasting and not tensor.is_cpu):
-            return
-        sharing = how, stacks.capture()
-        if lasting:
-            self._shared[storage] = sharing
-            self.shares_any = True
-        for save in self.recorder.saves.on(storage):
-            self._guard(save, *sharing)
-
-    def borrowed(self, tensor: torch.Tensor, how: str = "as_tensor") -> None:
-        if (storage := storage_of(tensor)) is not None and not storage.resizable():
-            self._shared[storage], self.shares_any = (how, stacks.capture()), True
-
-    def guard_if_shared(self, save: Save, tensor: torch.Tensor) -> None:
-        """NumPy marks a storage as not resizable, also where no call that we see has shared it."""
-        if not torch_api.has_storage(tensor):
-            return
-        storage = tensor.untyped_storage()
-        if self.shares_any and (sharing := self._shared.get(storage)):
-            self._guard(save, *sharing)
-        elif not storage.resizable() and not storage.is_shared() and not self._is_weight(tensor):
-            self._guard(save, "foreign", save.op.stack)
-
-    def _is_weight(self, tensor: torch.Tensor) -> bool:
-        """Weights mapped from a file look foreign too, and are too large to check without a reason."""
-        call = self.recorder.thread.call
-        storage = storage_of(tensor)
-        candidates = (tensor, *(call[1] if call else ()))
-        return any(isinstance(other, torch.nn.Parameter) and storage_of(other) is storage for other in candidates)
-
-    def _guard(self, save: Save, how: str, stack: Stack | None) -> None:
-        if not save.exempt and save.sharer is None:
-            save.before = save.before or save.fingerprint()
-            site = stacks.resolve(stack) or stacks.UNKNOWN
-            save.sharer = Write(site, self.recorder.clock, how, seen=False, bumps_version=False)
-
-    def _note_sharing(self, original: Callable[[Any], torch.Tensor]) -> Callable[[Any], torch.Tensor]:
-        def from_numpy(array: Any) -> torch.Tensor:
-            if torch.compiler.is_compiling():
-                return torch.as_tensor(array)
-            tensor = original(array)
-            with self.recorder.looking():
-                self.borrowed(tensor, "from_numpy")
-                self.recorder.flow.rebuild(tensor, array)
-            return tensor
-
-        return torch_api.StandIn(original, from_numpy)

@@ -11,7 +11,7 @@ from graphcheck import phrases, source
 from graphcheck.analysis import Analysis
 from graphcheck.analysis.overwrites import Conflict
 from graphcheck.findings import Finding, Fix, Label, Tensor
-from graphcheck.rules._rule import BACKWARD, labels
+from graphcheck.rules._rule import BACKWARD, labels, same_function
 from graphcheck.trace import Backward, GradientAccess, Leaves, Optimizer, StaleRead, Step, Write
 
 VERSION_ERROR = "one of the variables needed for gradient computation has been modified by an inplace operation"
@@ -157,7 +157,9 @@ def cases(analysis: Analysis, belongs: Callable[[Conflict], bool]) -> Iterator[C
     by_lines: dict[object, list[Conflict]] = {}
     for conflict in filter(belongs, analysis.overwrites.conflicts.values()):
         write, backward = conflict.write.site, conflict.backward.site
-        by_lines.setdefault((write.span, write.library, backward.span, backward.library), []).append(conflict)
+        # A helper that steps for several optimizers stands for the lines that call it.
+        callers = (write.parting_from(backward), backward.parting_from(write)) if same_function(write, backward) else ()
+        by_lines.setdefault((write.span, write.library, backward.span, backward.library, callers), []).append(conflict)
     return (Case(analysis, tuple(conflicts)) for conflicts in by_lines.values())
 
 

@@ -18,6 +18,7 @@ _ADVICE = {
     "frozen": ("unfreeze", "set requires_grad=True on the parameters to train, before the forward"),
     "detach": ("keep-graph", "drop this detach, or detach only the copy that must not train them"),
     "Variable": ("keep-graph", "use the tensor itself: wrapping it in Variable starts a new graph"),
+    "grad": ("create-graph", "pass create_graph=True, so that these gradients have a graph of their own"),
     "data": ("keep-graph", "use the tensor itself, not its .data"),
 }
 _ESCAPES = ("item", "tolist", "numpy", "__array__", "__float__", "__int__", "tensor", "as_tensor", "new_tensor")
@@ -72,7 +73,7 @@ def advice(cut: Cut) -> Fix:
 
 def likeliest_first(cuts: list[Cut]) -> list[Cut]:
     """A target is cut on purpose, nearly always by detach or no_grad, so any other kind of cut comes first."""
-    return sorted(cuts, key=lambda cut: cut.kind in ("detach", "no_grad"))
+    return sorted(cuts, key=lambda cut: cut.kind in ("detach", "no_grad", "grad"))
 
 
 def reaching(backward: Backward) -> list[Cut]:

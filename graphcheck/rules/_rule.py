@@ -45,12 +45,12 @@ def labels(
     number = text[:3] if text[1:3] == ". " else ""
     if site.library and calls and not phrases.makes_call(site, *calls):
         found.append(Label(site.library, f"{number}by way of this line"))
-    if apart_from and (caller := site.parting_from(apart_from)) != site.span and _same_function(site, apart_from):
+    if apart_from and (caller := site.parting_from(apart_from)) != site.span and same_function(site, apart_from):
         found.append(Label(caller, f"{number}called from here"))
     return found
 
 
-def _same_function(first: Site, second: Site) -> bool:
+def same_function(first: Site, second: Site) -> bool:
     return first.span.file == second.span.file and source.function_at(first.span) is source.function_at(second.span)
 
 

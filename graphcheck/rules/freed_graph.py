@@ -8,8 +8,6 @@ from graphcheck.findings import Finding, Fix, Label
 from graphcheck.rules._rule import BACKWARD, Rule, labels
 from graphcheck.trace import FreedGraph, Step
 
-_MESSAGE = "Trying to backward through the graph a second time"
-
 
 def check(analysis: Analysis) -> Iterator[Finding]:
     for event in analysis.lifetimes.freed.values():
@@ -49,6 +47,8 @@ def _finding(event: FreedGraph, step: Step | None) -> Finding:
                 f"if {phrases.networks(event.leads_to)} should learn through it, compute it again in every iteration",
             ),
         ]
+        if not event.leads_to & backward.forwarded:  # nothing else trains them, so a detach would stop that
+            fixes.reverse()
     else:
         first = phrases.backward(freer.site)
         blame, message = freer.site, f"{first} frees a graph that {needing} still needs"
@@ -79,7 +79,7 @@ def _finding(event: FreedGraph, step: Step | None) -> Finding:
         fixes=tuple(fixes),
         labels=tuple(marks),
         notes=tuple(notes),
-        raised=_MESSAGE,
+        raised=RULE.messages[0],
         leaves=event.leads_to,
         sites=(blame, backward.site),
     )
@@ -90,7 +90,7 @@ RULE = Rule(
     check=check,
     summary="A backward needs saved tensors that an earlier backward has freed.",
     severity="error",
-    messages=(_MESSAGE,),
+    messages=("Trying to backward through the graph a second time",),
     why="""
         A backward frees what its graph has saved. A second one meets the same graph when two losses share a forward,
         when a state or a cached table is carried into the next iteration, or when reentrant checkpoints share a

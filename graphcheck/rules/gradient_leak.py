@@ -37,7 +37,7 @@ def _judge(ledger: Ledger, mix: Mix, count: int) -> Finding | None:
 
 
 def _lies_behind(earlier: Leaves, later: Leaves, backward: Backward) -> bool:
-    return any(layer.uses & later and layer.behind & earlier for layer in backward.layers)
+    return any(layer.uses & later and layer.follows(earlier) for layer in backward.layers)
 
 
 def _finding(mix: Mix, count: int, severity: Severity, leaves: Leaves, owner: Optimizer | None) -> Finding:

@@ -12,11 +12,11 @@ from graphcheck.trace import Holder, Span
 
 def check(analysis: Analysis) -> Iterator[Finding]:
     lifetimes, holder = analysis.lifetimes, analysis.lifetimes.holder
-    if not lifetimes.is_growing or holder is None:
+    # A state that is carried into the next backward grows too, but that finding says more.
+    if not lifetimes.gain or holder is None or any(c.repeats for c in analysis.overwrites.conflicts.values()):
         return
-    name = holder.name.rpartition("[")[0] if holder.name and holder.name.endswith("]") else holder.name
-    blame = _append_to(name, holder) or holder.site.span
-    gain = round((lifetimes.old_ops[-1] - lifetimes.old_ops[0]) / 3)
+    name, blame = _list_and_append(holder) or (holder.name, holder.site.span)
+    gain = round(lifetimes.gain)
     held = f"{holder.saved_bytes:,} bytes of saved tensors" if holder.saved_bytes else "only their nodes"
     yield Finding(
         rule=RULE.name,
@@ -35,18 +35,21 @@ def check(analysis: Analysis) -> Iterator[Finding]:
     )
 
 
-def _append_to(name: str | None, holder: Holder) -> Span | None:
-    """The line that put the tensor in its list, if just one line appends to a list of that name."""
-    if not name or name == holder.name:
-        return None
-    wanted = f"{name.rpartition('.')[2]}.append"
-    appends = [
-        source.span_of(node, file)
-        for file in dict.fromkeys(frame.file for frame in holder.site.frames)
-        for node in ast.walk(source.tree(file))
-        if isinstance(node, ast.Call) and f".{ast.unparse(node.func)}".endswith(f".{wanted}")
-    ]
-    return appends[0] if len(appends) == 1 else None
+def _list_and_append(holder: Holder) -> tuple[str, Span] | None:
+    """The list that the tensor is in, if just one line appends to a list of that name."""
+    name = holder.name or ""
+    while name.endswith("]"):
+        name = name.rpartition("[")[0]
+        ending = "." + name.rpartition(".")[2].replace('"', "'") + ".append"
+        appends = [
+            source.span_of(node, file)
+            for file in dict.fromkeys(frame.file for frame in holder.site.frames)
+            for node in ast.walk(source.tree(file))
+            if isinstance(node, ast.Call) and f".{ast.unparse(node.func)}".endswith(ending)
+        ]
+        if len(appends) == 1:
+            return name, appends[0]
+    return None
 
 
 RULE = Rule(
@@ -80,7 +83,7 @@ RULE = Rule(
             total += loss.item()
     """,
     limits="""
-        It needs five steps of every optimizer, and judges by the last four. A list that is emptied after the dry run
-        has ended looks unbounded.
+        It needs five steps of every optimizer in use, and the graph has to grow in each of the last three. A list that
+        is emptied after the dry run has ended looks unbounded.
     """,
 )

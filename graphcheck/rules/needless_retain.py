@@ -19,13 +19,17 @@ def check(analysis: Analysis) -> Iterator[Finding]:
         sites[site.span, site.library] = site
     for line, site in sites.items():
         if runs[line] >= 2 and line not in needed:
+            fixes = [Fix("drop-retain", "drop retain_graph=True, unless a later part of the run needs it")]
+            if site in lifetimes.gradients_in_losses:
+                penalty = "its result goes into a loss, but has no graph: a gradient penalty needs create_graph=True"
+                fixes.insert(0, Fix("create-graph", penalty))
             yield Finding(
                 rule=RULE.name,
                 severity="note",
                 message=f"{phrases.backward(site)} keeps its graph, but no later backward used it",
                 blame=site.span,
                 count=runs[line],
-                fixes=(Fix("drop-retain", "drop retain_graph=True, unless a later part of the run needs it"),),
+                fixes=tuple(fixes),
                 labels=tuple(labels(site, "keeps every activation in memory", primary=True, calls=BACKWARD)),
                 sites=(site, None),
             )

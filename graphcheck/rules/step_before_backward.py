@@ -31,8 +31,8 @@ def advise(case: Case) -> tuple[list[str], list[Fix]]:
     inputs = phrases.inputs_argument(case.wanted, backward)
 
     if conflict.repeats and shared:
-        if backward.built < case.write.clock:
-            return [f"{loss} was computed once, but is used after every step"], [redo]
+        if not backward.forwarded:
+            return [f"the forward of {forward} runs once, but is used after every step"], [redo]
         return ["a clone does not help: it keeps the link to the old graph"], [
             Fix(
                 "detach",

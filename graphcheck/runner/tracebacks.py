@@ -1,10 +1,12 @@
-"""A crash is shown as plain Python would show it, without our frames, and reported to the parent."""
+"""Crashes and warnings are shown as plain Python would, without our frames. The parent is told of a crash."""
 
 from __future__ import annotations
 
 import os
 import sys
-from types import TracebackType
+import warnings
+from types import FrameType, TracebackType
+from typing import Any
 
 from graphcheck.runner.settings import Channel
 
@@ -24,6 +26,20 @@ def install(channel: Channel) -> None:
         show(kind, error, error.__traceback__)
 
     sys.excepthook = excepthook
+    show_warning = warnings.showwarning
+
+    def showwarning(message: Any, category: Any, filename: str, lineno: int, *rest: Any, **options: Any) -> None:
+        """PyTorch blames whoever called it, which is now our function mode."""
+        if filename.startswith(_OURS):
+            frame: FrameType | None = sys._getframe(1)
+            while frame and frame.f_code.co_filename.startswith(
+                (_OURS, warnings.__file__, *sys.modules["torch"].__path__)
+            ):
+                frame = frame.f_back
+            filename, lineno = (frame.f_code.co_filename, frame.f_lineno) if frame else (filename, lineno)
+        show_warning(message, category, filename, lineno, *rest, **options)
+
+    warnings.showwarning = showwarning
 
 
 def _without_ours(trace: TracebackType | None) -> TracebackType | None:
