@@ -196,7 +196,7 @@ class Strays:
 
 @dataclass(frozen=True)
 class Census:
-    """Taken whenever every optimizer in use has stepped once more."""
+    """Old graphs are piling up, or have stopped doing so. A round is a step of every optimizer in use."""
 
     gain: float  # of live ops from two or more rounds ago, for each round; 0 unless it rose in each of the last three
     holder: Holder | None = None  # looked up now and then while it rises

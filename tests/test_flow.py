@@ -103,7 +103,7 @@ BUGGY = {
         "x = Variable(batch()); loss = Variable(loss_of(a(x)), requires_grad=True)  # blame; loss.backward(); opt.step()",
     ),
     "parameters made anew in each forward": (
-        "no-gradient", "a.bias = None\nopt = sgd(a)  # blame",
+        "no-gradient", "a.bias = None\nopt = torch.optim.SGD(a.parameters(), 0.1)  # blame",
         "a.weight = nn.Parameter(a.weight.triu()); loss_of(a(batch())).backward(); opt.step()",
     ),
     "an optimizer for a copy": ("no-gradient", "import copy\nopt = sgd(copy.deepcopy(a))", "a.zero_grad(); loss_of(a(batch())).backward(); opt.step()"),

@@ -243,9 +243,12 @@ class Ledger:
                 _count(self.reuses, (optimizer.name, step.site), Reuse(step, entry.backward, leaves, between))
         if by_hand := step.with_gradient.difference(*applied.values()) | (step.with_gradient & self._by_hand):
             account.fed_by.setdefault(None, set()).update(by_hand)
-        self._note_mixes(step, {entry: leaves for entry, leaves in applied.items() if optimizer not in entry.applied})
-        self._note_discards(step, account, [entry.backward.site for entry in applied], bool(by_hand))
-        self._note_spoil(step, applied)
+        if len(applied) > 1:
+            self._note_mixes(step, {entry: own for entry, own in applied.items() if optimizer not in entry.applied})
+        if account.dropped:
+            self._note_discards(step, account, [entry.backward.site for entry in applied], bool(by_hand))
+        if step.spoiled:
+            self._note_spoil(step, applied)
         for leaf in [leaf for leaf in self._switched if leaf in optimizer.parameters]:
             backward, set_at = self._switched.pop(leaf)
             if leaf not in step.with_gradient:
@@ -254,7 +257,8 @@ class Ledger:
         for entry in self._entries:
             if not entry.leaves.isdisjoint(optimizer.parameters):
                 entry.applied.setdefault(optimizer, step)
-        self._merge_entries()
+        if len(self._entries) > 1:
+            self._merge_entries()
         account.steps += 1
         account.last_step, account.last_backward = step, self._last_backward
         account.updated |= step.with_gradient

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from itertools import dropwhile
 
 from graphcheck.analysis.history import Call, History
 from graphcheck.trace import Backward, BackwardEnd, Event, Holding, Site, StaleRead, Step, Write
@@ -52,7 +51,14 @@ class Overwrites:
         self._last_run[backward.site] = backward.clock
 
     def _between(self, write: Write, backward: Backward) -> tuple[Call, ...]:
-        calls = list(self._history.recent)
-        later = dropwhile(lambda call: not isinstance(call, (Backward, Step)) or call.clock < write.clock, calls)
-        after_write = [call for call in later if getattr(call, "clock", None) != write.clock]
-        return tuple(call for call in after_write if getattr(call, "clock", 0) < backward.clock)
+        calls: list[Call] = []
+        for call in reversed(self._history.recent):
+            clock = call.clock if isinstance(call, (Backward, Step)) else None
+            if clock is not None and clock <= write.clock:
+                break
+            if clock is None or clock < backward.clock:
+                calls.insert(0, call)
+        # A step with a closure is counted when it ends, which is after its write.
+        own = next((call for call in calls if isinstance(call, Step)), None)
+        is_own = write.op != "step" and own is not None and (own.optimizer, own.site) == (write.optimizer, write.site)
+        return tuple(call for call in calls if not (is_own and call is own))

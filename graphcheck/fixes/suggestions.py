@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import pairwise
 
-from graphcheck.findings import Finding, Fix, Result
+from graphcheck.findings import DiffLine, Finding, Fix, Result
 from graphcheck.fixes import plan
 from graphcheck.fixes.edits import Sources
 from graphcheck.fixes.program import Program
@@ -18,12 +19,20 @@ def with_first_candidates(result: Result, diffs: bool) -> Result:
         return result
     findings = list(result.findings)
     for conflicts, edits in (cause for cause in causes if cause.edits):
-        fix = Fix(edits[0].kind, edits[0].summary, sources.spliced(edits[0].splices).diff() if diffs else ())
+        fix = Fix(edits[0].kind, edits[0].summary, _short_diff(sources.spliced(edits[0].splices)) if diffs else ())
         own = [index for index, finding in enumerate(findings) if set(finding.conflicts) & set(conflicts)]
         for index in own:
             is_shown_with_first = findings[index].blame == findings[own[0]].blame
             findings[index] = _led_by(findings[index], fix if is_shown_with_first else replace(fix, diff=()))
     return replace(result, findings=tuple(findings))
+
+
+def _short_diff(sources: Sources) -> tuple[DiffLine, ...]:
+    """A line that is only inserted or moved needs its neighbours, or nothing would say where it goes."""
+    bare, placed = sources.diff(), sources.diff(context=1)
+    signs = [line.sign for line in placed]
+    inserts = any(before == " " and sign == "+" for before, sign in pairwise(signs))
+    return placed if inserts else bare
 
 
 def _led_by(finding: Finding, fix: Fix) -> Finding:

@@ -17,7 +17,7 @@ from typing import Any, Generic, TypeVar
 from graphcheck.findings import Result
 from graphcheck.fixes.edits import Sources
 from graphcheck.fixes.observations import Run
-from graphcheck.runner.dry_run import dry_run
+from graphcheck.runner.dry_run import RAN_ON_CPU, dry_run
 from graphcheck.runner.process import Ending, Launch, launched
 from graphcheck.runner.settings import Channel
 
@@ -75,7 +75,7 @@ class Trials:
             "still": still,
             "limit": None if diagnosis.outcome == "finished" else limit,
             "by_backward": not diagnosis.steps,
-            "remaps": any("no CUDA device" in remark for remark in diagnosis.remarks),
+            "remaps": RAN_ON_CPU in diagnosis.remarks,
         }
 
         def work(dropped: threading.Event) -> Run:

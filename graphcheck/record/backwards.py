@@ -65,8 +65,8 @@ class Run:
             self.recorder.gradients.deposit(self.backward, part)
             self.stamps.update(part)
 
-    def emptied(self, bit: Mask) -> None:
-        self.stamps.pop(bit, None)
+    def emptied(self, mask: Mask) -> None:
+        self.stamps = {bit: stamp for bit, stamp in self.stamps.items() if not bit & mask}
 
 
 class Backwards:

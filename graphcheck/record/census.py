@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import sys
-from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import torch
@@ -39,6 +38,7 @@ class CensusTaker:
         self._counts: list[int] = []
         self._rounds_until_search = 0
         self._searches = 0
+        self._gain = 0.0
 
     def stepped(self, stepped: Mask) -> None:
         self.waiting &= ~stepped
@@ -49,6 +49,11 @@ class CensusTaker:
             return
         self._steps = 0
         self._counts = [*self._counts[-3:], self._count_old()]
+        if self._gain or self._is_rising():
+            self._report()
+        self.rounds = [self.rounds[1], Token(self.recorder.clock)]
+
+    def _report(self) -> None:
         self._rounds_until_search -= 1
         holder = None
         if self._is_rising() and self._rounds_until_search <= 0:
@@ -57,12 +62,11 @@ class CensusTaker:
             gc.collect()
             self._counts[-1] = self._count_old()
             holder = self._find_holder() if self._is_rising() else None
-        gain = (self._counts[-1] - self._counts[0]) / 3 if self._is_rising() else 0
-        self.recorder.emit(Census(gain, holder))
-        self.rounds = [self.rounds[1], Token(self.recorder.clock)]
+        self._gain = (self._counts[-1] - self._counts[0]) / 3 if self._is_rising() else 0
+        self.recorder.emit(Census(self._gain, holder))
 
     def _is_rising(self) -> bool:
-        return len(self._counts) == 4 and all(a < b for a, b in pairwise(self._counts))
+        return len(self._counts) == 4 and self._counts[0] < self._counts[1] < self._counts[2] < self._counts[3]
 
     def _count_old(self) -> int:
         # Each count includes our own reference and the argument's.

@@ -9,10 +9,10 @@ import torch
 
 from graphcheck.record import stacks, values
 from graphcheck.record.functions import Args
-from graphcheck.record.notes import Mask, Note
+from graphcheck.record.notes import Mask
 from graphcheck.record.stacks import Owner, Stack
 from graphcheck.record.values import Region
-from graphcheck.trace import Backward, Deposit, GradientAccess, Strays
+from graphcheck.trace import Backward, Deposit, GradientAccess
 
 if TYPE_CHECKING:
     from graphcheck.record.recorder import Recorder
@@ -34,16 +34,14 @@ class Gradients:
         # One zero_grad() is many assignments, and becomes one event.
         self._pending: dict[tuple[Action, Stack | None, bool], Mask] = {}
         self._cleared_non_finite = False
-        self._deposited: Mask = 0
-        self._changed_strays: Mask = 0
-        self._stray_sums: dict[Mask, tuple[int | None, int]] = {}
+        self.deposited: Mask = 0
 
     def assigning(self, tensor: torch.Tensor, value: torch.Tensor | None) -> None:
         note = self.notes.by_id.get(id(tensor))
         if note is None or not note.bit or value is tensor.grad:
             return
         if value is None or (note.bit & self.holding and values.magnitudes([value]) == [0]):
-            self._clear(note, stacks.capture())
+            self.clearing(note.bit, stacks.capture())
         else:
             self._note("assign", stacks.capture(), note.bit)
             if self._addresses is not None:
@@ -57,7 +55,7 @@ class Gradients:
                 self.recorder.flush()
 
     def writing(self, name: str, targets: list[torch.Tensor], args: Args) -> None:
-        if not self._deposited or not (targets[0].is_floating_point() or targets[0].is_complex()):
+        if not self.deposited or not (targets[0].is_floating_point() or targets[0].is_complex()):
             return
         by_zero = bool(args) and type(args[-1]) in (int, float) and args[-1] == 0
         zeroes = "zero_" in name or (by_zero and name in ("fill_", "mul_", "__imul__"))
@@ -66,8 +64,8 @@ class Gradients:
                 continue
             bit = self._owner_of(target)
             if zeroes or (by_zero and name == "__setitem__" and _is_everything(args[1])):
-                for note in self.notes.each((bit or self._owners_within(target)) & self.holding):
-                    self._clear(note, stacks.capture())
+                if zeroed := (bit or self._owners_within(target)) & self.holding:
+                    self.clearing(zeroed, stacks.capture())
             elif not bit:
                 continue
             elif name in _ASSIGNING:
@@ -100,7 +98,7 @@ class Gradients:
             self.holding |= changed & self.notes.parameters
             self.unstepped |= changed
             self.since_any_step |= changed
-            self._deposited |= changed & self.notes.parameters
+            self.deposited |= changed & self.notes.parameters
             self._addresses = None
             self.recorder.emit(Deposit(backward, self.notes.leaves(changed)))
 
@@ -108,32 +106,10 @@ class Gradients:
         self.unstepped &= ~mask
         self.since_any_step = 0
 
-    def look_at_strays(self, owned: Mask) -> None:
-        """A parameter in no optimizer may be trained by hand. Its values tell, at ever longer intervals."""
-        unchanged = changed = 0
-        for bit, tensor in self._alive(self._deposited & ~owned & ~self._changed_strays):
-            first, looks = self._stray_sums.get(bit, (None, 0))
-            if not looks:
-                first = values.checksum(tensor)
-            elif looks < 8 or looks.bit_count() == 1:
-                if first is not None and values.checksum(tensor) == first:
-                    unchanged |= bit
-                else:
-                    changed |= bit
-            self._stray_sums[bit] = first, looks + 1
-        self._changed_strays |= changed
-        if unchanged or changed:
-            self.recorder.emit(Strays(self.notes.leaves(unchanged), self.notes.leaves(changed)))
-
-    def has_strays(self, owned: Mask) -> bool:
-        return bool(self._deposited & ~owned & ~self._changed_strays)
-
     def forget(self, bit: Mask) -> None:
         self.holding &= ~bit
         self.unstepped &= ~bit
-        self._deposited &= ~bit
-        self._changed_strays &= ~bit
-        self._stray_sums.pop(bit, None)
+        self.deposited &= ~bit
 
     def take_events(self) -> list[GradientAccess]:
         if not self._pending:
@@ -145,16 +121,15 @@ class Gradients:
             for (action, stack, in_step), mask in pending.items()
         ]
 
-    def _clear(self, note: Note, stack: Stack) -> None:
-        run = self.recorder.backwards.current() if self.recorder.backwards.running else None
-        if run:
-            run.settle(note.bit)
+    def clearing(self, mask: Mask, stack: Stack) -> None:
+        if run := self.recorder.backwards.current():
+            run.settle(mask)
+            run.emptied(mask)
         # What no step has followed may be dropped because it overflowed.
-        if note.bit & self.since_any_step & self.holding and (tensor := note()) is not None and tensor.grad is not None:
-            self._cleared_non_finite |= math.isnan(values.magnitudes([tensor.grad])[0])
-        self._note("clear", stack, note.bit)
-        if run:
-            run.emptied(note.bit)
+        if unused := mask & self.since_any_step & self.holding:
+            gradients = [tensor.grad for _, tensor in self._alive(unused) if tensor.grad is not None]
+            self._cleared_non_finite |= any(map(math.isnan, values.magnitudes(gradients)))
+        self._note("clear", stack, mask)
 
     def _note(self, action: Action, stack: Stack | None, mask: Mask) -> None:
         key = action, stack, self.recorder.thread.step is not None
@@ -178,7 +153,7 @@ class Gradients:
     def _owner_of(self, tensor: torch.Tensor) -> Mask:
         """The leaf whose `.grad` this tensor is, or is an alias of."""
         if self._addresses is None:
-            gradients = ((bit, leaf.grad) for bit, leaf in self._alive(self._deposited))
+            gradients = ((bit, leaf.grad) for bit, leaf in self._alive(self.deposited))
             self._addresses = {_address(gradient): bit for bit, gradient in gradients if gradient is not None}
         address = _address(tensor)
         for bit, leaf in self._alive(self._addresses.get(address, 0)):

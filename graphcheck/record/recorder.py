@@ -188,6 +188,7 @@ class Recorder:
     def _forget(self, bit: Mask) -> None:
         self.gradients.forget(bit)
         self.names.forget(bit)
+        self.steps.strays.forget(bit)
 
 
 class Looking:

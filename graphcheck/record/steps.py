@@ -18,6 +18,7 @@ from graphcheck.record import stacks, torch_api, values
 from graphcheck.record.flow import Op, union
 from graphcheck.record.notes import Mask
 from graphcheck.record.shards import ShardStep, is_sharded
+from graphcheck.record.strays import StrayWatch
 from graphcheck.record.writes import Writing
 from graphcheck.trace import NewOptimizer, Optimizer, Step
 
@@ -53,11 +54,13 @@ class Steps:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
         self.tracked: dict[int, Tracked] = {}
+        self.strays = StrayWatch(recorder.notes)
         self.has_unnamed = False
         self._searched_heap = False
 
     def install(self, undo: ExitStack) -> None:
         torch_api.patch(undo, "new_optimizer", self._note_construction)
+        torch_api.patch(undo, "zero_grad", self._clear_at_once)
         undo.enter_context(register_optimizer_step_pre_hook(self._before))
         undo.enter_context(register_optimizer_step_post_hook(self._after))
 
@@ -71,6 +74,25 @@ class Steps:
                 self.track(optimizer).described.created = stacks.resolve(stacks.outside(own, stacks.capture()))
 
         return __init__
+
+    def _clear_at_once(self, clear: Callable[..., None]) -> Callable[..., None]:
+        recorder = self.recorder
+
+        @wraps(clear)
+        def zero_grad(optimizer: torch.optim.Optimizer, /, *args: Any, **kwargs: Any) -> None:
+            if torch.compiler.is_compiling() or torch_api.top_mode() is not recorder.mode or not recorder.active:
+                return clear(optimizer, *args, **kwargs)
+            with recorder.looking():
+                tracked = self.track(optimizer)
+                self._refresh(tracked, parameters_of(optimizer))
+                recorder.gradients.clearing(tracked.mask, stacks.capture())
+            torch_api.pop_mode()
+            try:
+                return clear(optimizer, *args, **kwargs)
+            finally:
+                torch_api.push_mode(recorder.mode)
+
+        return zero_grad
 
     def track(self, optimizer: torch.optim.Optimizer) -> Tracked:
         key = id(optimizer)
@@ -199,8 +221,8 @@ class Steps:
                 other.described.auxiliary = True
 
     def _look_at_strays(self) -> None:
-        gradients = self.recorder.gradients
-        if not gradients.has_strays(self._owned()):
+        candidates = self.recorder.gradients.deposited & ~self.strays.changed
+        if not candidates & ~self._owned():
             return
         if not self._searched_heap:  # for optimizers that were made before the watch began, and have yet to step
             self._searched_heap = True
@@ -211,7 +233,8 @@ class Steps:
         for tracked in list(self.tracked.values()):
             if (live := tracked.live()) is not None:
                 self._refresh(tracked, parameters_of(live))
-        gradients.look_at_strays(self._owned())
+        if event := self.strays.look(candidates & ~self._owned()):
+            self.recorder.emit(event)
 
     def _owned(self) -> Mask:
         return union(tracked.mask for tracked in list(self.tracked.values()))

@@ -72,6 +72,8 @@ PATCHES: dict[str, tuple[Any, str]] = {
     # It refuses tensors that have weak references.
     "swap_tensors": (torch.utils, "swap_tensors"),
     "new_optimizer": (torch.optim.Optimizer, "__init__"),
+    # Through the mode it would be two calls for each parameter.
+    "zero_grad": (torch.optim.Optimizer, "zero_grad"),
     "new_ddp": (torch.nn.parallel.DistributedDataParallel, "__init__"),
     "ddp_forward": (
         torch.nn.parallel.DistributedDataParallel,

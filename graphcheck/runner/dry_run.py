@@ -14,6 +14,8 @@ from graphcheck.runner.process import Ending, Launch, launched
 from graphcheck.runner.protection import Protection
 from graphcheck.session import ended_by
 
+RAN_ON_CPU = "there is no CUDA device, so what the script put on one ran on the CPU"
+
 
 def dry_run(launch: Launch) -> Result:
     """All findings, whether selected or not."""
@@ -73,7 +75,7 @@ def _merge(results: list[tuple[int | None, Result]]) -> Result:
 def _remarks(ending: Ending, crash: str) -> list[str]:
     remarks = []
     if ending.channel.senders("remapped"):
-        remarks.append("there is no CUDA device, so what the script put on one ran on the CPU")
+        remarks.append(RAN_ON_CPU)
     if ending.channel.senders("uncompiled"):
         remarks.append(
             "torch.compile was switched off, so errors that only compiled code has were "
