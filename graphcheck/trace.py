@@ -68,7 +68,8 @@ class Optimizer:
     sharded: bool = False
 
 
-class Layer(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Layer:
     """A forward op that used parameters. Its sets are bit masks: as sets, a deep network's would fill the memory."""
 
     site: Site | None
