@@ -25,7 +25,7 @@ VARIANTS = {
     "anomaly mode": [sys.executable, HERE / "workloads.py", "--anomaly"],
 }
 LOOPS = {
-    "mlp": ["mlp", "--steps", "1500"],
+    "mlp": ["mlp", "--steps", "1000"],
     "gru": ["gru", "--steps", "60"],
     "gru, 10 times the graph": ["gru", "--size", "500", "--steps", "10"],
     "convgan": ["convgan", "--steps", "40"],

@@ -508,7 +508,7 @@ def test_the_help_of_a_labelled_case_is_exact(project, case):
     first = candidates(path)[0]
     assert in_fork(lambda: oracle.is_right(case.source, first.sources[str(path)].text, "exact"))
     findings = [finding for finding in suggest(observe(path).result).findings if finding.conflicts]
-    assert findings[0].fixes[0].diff == first.sources.diff()
+    assert tuple(line for line in findings[0].fixes[0].diff if line.sign != " ") == first.sources.diff()
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -146,3 +146,17 @@ def test_looking_up_names_keeps_no_local_alive_and_leaves_locals_intact(check):
             assert config["rate"] == 0.1
         train(); configured()
     """).assert_clean()
+
+
+def test_a_fault_inside_a_library_blames_the_users_line_and_shows_the_librarys(project, check):
+    layer = "def block(x):\n    hidden = x.exp()\n    hidden += 1\n    return hidden\n"
+    project(layer, "site-packages/vendor.py", prelude="")
+    observed = check("""
+        import os, sys; sys.path.insert(0, os.path.abspath("site-packages"))
+        import vendor
+        loss = vendor.block(torch.ones(3, requires_grad=True)).sum()  # blame
+        loss.backward()
+    """)
+    assert observed.only("inplace-overwrite").blame.line == observed.marked("blame")
+    assert "::: site-packages/vendor.py:3:5" in observed.text
+    assert "help: in vendor.py, write it out of place: hidden = hidden + 1" in observed.text

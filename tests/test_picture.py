@@ -104,7 +104,21 @@ def test_the_map_shows_the_flow_and_the_conflict(vaegan):
 def test_calls_are_in_the_order_in_which_they_ran(vaegan):
     calls = Drawing(vaegan, "modules").calls
 
-    assert [int(re.search(r"line (\d+)", row)[1]) for row in calls] == [67, 68, 70, 72, 73, 75, 76, 78, 79, 80, 84, 85]
+    assert [int(re.search(r"line (\d+)", row)[1]) for row in calls] == [
+        67,
+        68,
+        70,
+        71,
+        72,
+        73,
+        75,
+        76,
+        78,
+        79,
+        80,
+        84,
+        85,
+    ]
     assert [row for row in calls if row[0].isdigit()] == [
         "1 | line 67 | mean, logvar, rebuilt = G(real) | forward | SAVES",
         "2 | line 80 | opt_dec.step() | OVERWRITES",
@@ -115,7 +129,7 @@ def test_calls_are_in_the_order_in_which_they_ran(vaegan):
 def test_a_conflict_across_iterations_shows_both():
     calls = Drawing(check(FIXTURES / "overwrite" / "lstm_chunked_language_model.py"), "modules").calls
 
-    effects = ["SAVES", "add grad", "OVERWRITES", "forward", "clear grad", "NEEDS"]
+    effects = ["SAVES", "clear grad", "add grad", "OVERWRITES", "forward", "clear grad", "NEEDS"]
     assert [row.rpartition(" | ")[2] for row in calls] == effects
 
 

@@ -129,13 +129,13 @@ def test_a_collective_is_found(project, graphcheck_run, tmp_path):
             y = (x * rank).exp()
             dist.all_reduce(y.detach())
             y.sum().backward()
-            print(rank, torch.allclose(x.grad, torch.full([3], rank * np.e)))
+            rank and print(torch.allclose(x.grad, torch.full([3], np.e)))
             dist.barrier()
         if __name__ == "__main__":
             torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
     """)
     ran = graphcheck_run("train.py")
-    assert "1 False" in ran.out
+    assert ran.out == "False\n"
     if not torch_api.COLLECTIVES_REACH_MODES:
         assert "writes by collectives cannot be seen" in ran.err
         return

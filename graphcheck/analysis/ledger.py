@@ -144,14 +144,8 @@ class Ledger:
             case Strays(unchanged, changed):
                 for entry in self._entries:
                     self.strays |= dict.fromkeys(unchanged & entry.leaves, entry.backward.site)
-                self.strays |= {leaf: self._feeder for leaf in unchanged if leaf not in self.strays}
                 self.moved |= changed
                 self.strays = {leaf: site for leaf, site in self.strays.items() if leaf not in changed}
-
-    @property
-    def _feeder(self) -> Site:
-        assert self._last_backward is not None
-        return self._last_backward.site
 
     @property
     def owned(self) -> Leaves:

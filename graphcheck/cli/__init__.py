@@ -19,6 +19,8 @@ class _Group(click.Group):
     def invoke(self, context: click.Context) -> Any:
         """Status 1 means a finding, so no failure of ours may end with it, as Python's default would."""
         try:
+            if sys.platform == "win32" and {"run", "fix"} & set(sys.argv[1:2]):
+                raise GraphcheckError("dry runs need Linux or macOS; on Windows, use WSL or graphcheck.watch()")
             return super().invoke(context)
         except (click.ClickException, click.exceptions.Exit):
             raise

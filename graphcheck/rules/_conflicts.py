@@ -168,9 +168,11 @@ def _prominence(read: StaleRead) -> tuple[bool, bool]:
 
 
 def name_of(read: StaleRead) -> str | None:
-    if read.made_at:
-        return f"{phrases.code(read.made_at.span)} ({phrases.line(read.made_at.span, read.write.site.span)})"
-    return read.name or (source.written_name(read.write.site.span) if read.write.seen else None)
+    if made := read.made_at:
+        span = made.library if made.library and made.span == read.write.site.span else made.span
+        return f"{phrases.code(span)} ({phrases.line(span, read.write.site.span)})"
+    site = read.write.site
+    return read.name or (source.written_name(site.library or site.span) if read.write.seen else None)
 
 
 def _why_silent(read: StaleRead) -> str:

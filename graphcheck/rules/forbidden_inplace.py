@@ -27,7 +27,7 @@ def check(analysis: Analysis) -> Iterator[Finding]:
     kind, origin = next((kind, origin) for words, kind, origin in _KINDS if words in event.message)
     if event.leaf and event.made_by:
         origin = "makes that view"
-    target = source.written_name(event.site.span) or event.name or "its target"
+    target = source.written_name(event.site.library or event.site.span) or event.name or "its target"
     fixes = [Fix("clone", f"clone {target} first, and write into the clone")]
     if rewritten := out_of_place(event.site, event.op):
         fixes.insert(0, Fix("out-of-place", rewritten))
