@@ -49,9 +49,10 @@ def per_step(rounds):
     row(*["---"] * 6)
     for name, arguments in LOOPS.items():
         turns = [{variant: measure(variant, arguments) for variant in VARIANTS} for _ in range(rounds)]
-        ratios = [statistics.median(turn[variant][0] / turn["plain"][0] for turn in turns) for variant in others]
+        # Other load only ever slows a run down, so each variant's best turn is the truest.
+        plain, *best = (min(turn[variant][0] for turn in turns) for variant in VARIANTS)
+        ratios = [seconds / plain for seconds in best]
         memory = statistics.median(turn["graphcheck"][1] / turn["plain"][1] for turn in turns)
-        plain = statistics.median(turn["plain"][0] for turn in turns)
         row(name, f"{plain * 1000:.2f}", *(f"{ratio:.2f}" for ratio in (*ratios, memory)))
     (_, plain), (_, watched) = (measure(variant, ["large", "--steps", "3"]) for variant in ("plain", "graphcheck"))
     print(f"\nlarge: peak memory {watched / plain:.2f} times plain's {plain:.0f} MB")

@@ -18,8 +18,10 @@ from graphcheck.session import LOCATING_RULE, Session
 from graphcheck.trace import Backward, Census, Deposit, Event, Failure, GradientAccess, NewOptimizer, Strays
 
 # A process can be killed at any moment. The first events are each published at once, and later ones in batches.
-_PUBLISHED_AT_ONCE = 300
+_AT_ONCE_IN_A_DRY_RUN, _AT_ONCE_TO_THE_END = 300, 12
 _SECONDS_BETWEEN_BATCHES = 0.5
+# The end of their backward or step follows these.
+_PARTS = frozenset((Backward, Deposit, GradientAccess, Census, Strays, NewOptimizer))
 
 
 def start(channel: Channel, settings: Settings) -> None:
@@ -30,6 +32,7 @@ class Observer:
     def __init__(self, channel: Channel, settings: Settings) -> None:
         self._channel, self._settings = channel, settings
         self._selection = Selection(frozenset(settings.select) if settings.select else None, frozenset(settings.ignore))
+        self._published_at_once = _AT_ONCE_IN_A_DRY_RUN if settings.steps else _AT_ONCE_TO_THE_END
         self._session = Session()
         self._reset()
 
@@ -62,29 +65,30 @@ class Observer:
             self._publish()
 
     def _after_event(self, event: Event) -> None:
+        if not self._is_training and type(event) is Backward:
+            self._begin_training()
         can_stop = self._budget.can_stop(event)
-        if isinstance(event, Backward) and not self._is_training:
-            self._is_training = True
-            self._channel.send("training")
-        if isinstance(event, (Backward, Deposit, GradientAccess, Census, Strays, NewOptimizer)):
-            return  # the end of its backward or step follows
+        if type(event) in _PARTS:
+            return
         self._events += 1
         conflicts = len(self._session.analysis.overwrites.conflicts)
         is_spent = can_stop and self._budget.is_spent()
-        routine = can_stop and conflicts == self._conflicts and self._events > _PUBLISHED_AT_ONCE
-        if is_spent or not routine:
+        if is_spent or not can_stop or conflicts != self._conflicts or self._events <= self._published_at_once:
             self._conflicts = conflicts
             self._publish()
         elif not self._batching:
             self._batching = True
             _thread.start_new_thread(self._publish_batches, ())
-        if (
-            is_spent
-            or (isinstance(event, Failure) and event.is_limit)
-            or (can_stop and self._settings.fail_fast and self._has_failed())
-        ):
+        hit_limit = type(event) is Failure and event.is_limit
+        if is_spent or hit_limit or (can_stop and self._settings.fail_fast and self._has_failed()):
             self._publish()
             park(self._channel)
+
+    def _begin_training(self) -> None:
+        self._is_training = True
+        self._channel.send("training")
+        if workers := sys.modules.get("multiprocessing.util"):  # a forked worker ends without running atexit
+            workers.Finalize(None, self._publish, exitpriority=0)
 
     def _has_failed(self) -> bool:
         findings = self._selection.apply(self._session.result()).findings
