@@ -5,6 +5,7 @@ import io
 import json
 import multiprocessing
 import runpy
+import signal
 import sys
 import traceback
 from dataclasses import dataclass, replace
@@ -25,6 +26,7 @@ def in_fork(work):
     receiver, sender = context.Pipe(duplex=False)
 
     def child():
+        signal.alarm(300)  # a hang fails one test, not the run
         try:
             sender.send((work(), None))
         except BaseException:

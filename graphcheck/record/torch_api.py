@@ -48,6 +48,10 @@ SavedTensor = _require("torch._C._autograd.SavedTensor")
 _FunctionBase = _require("torch._C._FunctionBase")
 _register_builtin = _require("torch.jit._builtins._register_builtin")
 
+# Up to 2.13 Function.apply is Python that ends in super().apply, which even an alias bound earlier reaches.
+APPLY_CALLS_SUPER = isinstance(vars(torch.autograd.Function)["apply"], classmethod)
+_APPLIER = _require("torch.autograd.function._SingleLevelFunction") if APPLY_CALLS_SUPER else torch.autograd.Function
+
 # The closed list of what is patched while recording: owner and attribute. Each is pinned by a test.
 PATCHES: dict[str, tuple[Any, str]] = {
     # Every backward() and grad() passes through here; torch.autograd imports it by name.
@@ -60,8 +64,8 @@ PATCHES: dict[str, tuple[Any, str]] = {
     # torch.func refuses to run under saved-tensor hooks.
     "disable_hooks": (torch._C._autograd, _require("torch._C._autograd._saved_tensors_hooks_disable").__name__),
     "enable_hooks": (torch._C._autograd, _require("torch._C._autograd._saved_tensors_hooks_enable").__name__),
-    # Function.apply ends in super().apply, so this is reached even through an alias bound earlier.
-    "apply": (_require("torch.autograd.function._SingleLevelFunction"), "apply"),
+    # No function mode sees a custom Function.
+    "apply": (_APPLIER, "apply"),
     # Under hooks a saved input comes back as a bare tensor, without its class and attributes.
     "saved_tensors": (torch.autograd.function.BackwardCFunction, "saved_tensors"),
     # Transformer layers leave their fast path, and change their output, under any function mode.
