@@ -3,6 +3,7 @@
 import socket
 
 import pytest
+import torch
 
 RANK = """
     import torch.distributed as dist
@@ -31,6 +32,8 @@ FSDP = """from torch.distributed.fsdp import fully_shard
 @pytest.fixture
 def torchrun(project, graphcheck_run):
     def run(**parts):
+        if parts["wrap"] is FSDP and not hasattr(torch.cpu.Stream, "record_event"):
+            pytest.skip("this torch cannot run FSDP2 on a CPU")
         project(RANK.format(**parts))
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
