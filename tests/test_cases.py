@@ -53,9 +53,11 @@ def test_a_correct_program_raises_no_alarm_and_prints_the_same(case, project):
 def test_the_command(case, project, graphcheck_run):
     if not case.is_runnable:
         pytest.skip(f"needs {case.labels['needs']}")
-    project(case.source, prelude="")
+    path = project(case.source, prelude="")
     ran = graphcheck_run(*["--to-end"] * case.is_clean, "train.py")
     if case.is_clean:
+        if case.alarms(ran.json) and "modified by an inplace" in (run_plainly(path)[1] or ""):
+            pytest.skip("this torch itself raises on it")
         assert not case.alarms(ran.json), ran.err
         assert ran.json["outcome"] == "finished" and ran.json["backwards"], ran.err
     else:

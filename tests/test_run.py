@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -203,7 +204,10 @@ def test_an_interrupted_run_reports_what_it_saw_and_leaves_no_process(project, n
         "next(workers := iter(torch.utils.data.DataLoader(range(9), num_workers=1)))\n"
         "try: print('ready'); time.sleep(600)\nexcept BaseException: print('handler')"
     )
-    with subprocess.Popen(command("run", "train.py"), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as run:
+    # A shell's background job inherits an ignored SIGINT, and would pass that on.
+    heed_interrupts = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command("run", "train.py"), preexec_fn=heed_interrupts, **pipes) as run:
         assert run.stdout.readline() == "ready\n"
         tree = psutil.Process(run.pid).children(recursive=True)
         run.send_signal(number)

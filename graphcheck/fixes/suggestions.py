@@ -19,6 +19,8 @@ def with_first_candidates(result: Result, diffs: bool) -> Result:
         return result
     findings = list(result.findings)
     for conflicts, edits in (cause for cause in causes if cause.edits):
+        if any(read.raises and not read.write.seen for conflict in conflicts for read in conflict.reads):
+            continue  # with the writer unknown, an untested edit would be a guess
         fix = Fix(edits[0].kind, edits[0].summary, _short_diff(sources.spliced(edits[0].splices)) if diffs else ())
         own = [index for index, finding in enumerate(findings) if set(finding.conflicts) & set(conflicts)]
         for index in own:

@@ -27,6 +27,11 @@ def advise(case: Case) -> tuple[list[str], list[Fix]]:
     no_copy = ".detach() and .data make no copy, so they do not help"
 
     if not write.seen:
+        if first.raises and "BatchNorm" in first.node:
+            sync = "under DistributedDataParallel, older releases of torch overwrite all buffers at every forward"
+            return [sync], [
+                Fix("one-forward", "pass DDP broadcast_buffers=False, or join the batches into one forward")
+            ]
         if write.op in ("", "foreign"):
             return [no_copy], [clone]
         return [], [
