@@ -14,9 +14,10 @@ from graphcheck.errors import GraphcheckError
 from graphcheck.findings import Result
 from graphcheck.report import json as json_report
 from graphcheck.report import terminal
+from graphcheck.runner.channel import Channel
 from graphcheck.runner.dry_run import dry_run
 from graphcheck.runner.process import Launch
-from graphcheck.runner.settings import Channel, Settings
+from graphcheck.runner.settings import Settings
 from graphcheck.runner.target import Target
 from graphcheck.selection import Selection
 

@@ -17,9 +17,9 @@ from typing import Any, Generic, TypeVar
 from graphcheck.findings import Result
 from graphcheck.fixes.edits import Sources
 from graphcheck.fixes.observations import Run
+from graphcheck.runner.channel import Channel
 from graphcheck.runner.dry_run import RAN_ON_CPU, dry_run
 from graphcheck.runner.process import Ending, Launch, launched
-from graphcheck.runner.settings import Channel
 
 _Outcome = TypeVar("_Outcome")
 

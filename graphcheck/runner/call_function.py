@@ -13,7 +13,7 @@ _CALLS_WITHOUT_BACKWARD = 1000
 
 
 def main() -> None:
-    from graphcheck.runner.settings import Channel
+    from graphcheck.runner.channel import Channel
 
     _, name, *sys.argv = sys.argv
     path = os.path.abspath(sys.argv[0])

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import _thread
-import fcntl
 import importlib
 import io
 import os
-import shutil
 import signal
 import sys
 import time
@@ -17,20 +15,21 @@ from types import ModuleType
 from typing import NoReturn
 
 from graphcheck.runner import compilation, protection, tracebacks
+from graphcheck.runner.channel import Channel
 from graphcheck.runner.imports import when_imported
-from graphcheck.runner.settings import Channel
+from graphcheck.runner.settings import Settings
 
 
 def start() -> None:
     channel = Channel.inherited()
     if channel is None or "resource_tracker import main" in " ".join(sys.orig_argv):
         return
-    settings = channel.read_settings()
+    settings = Settings.received(channel)
     protection.install()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # the process will be killed, with no chance to flush
     tracebacks.install(channel)
-    _thread.start_new_thread(_die_with_parent, (channel,))
+    _thread.start_new_thread(_die_if_abandoned, (channel,))
 
     def adapt(torch: ModuleType) -> None:
         from graphcheck.runner import cpu_fallback
@@ -80,8 +79,7 @@ def park(channel: Channel) -> NoReturn:
             time.sleep(60)
 
 
-def _die_with_parent(channel: Channel) -> None:
-    with suppress(OSError), channel.parent_lock.open() as lock:
-        fcntl.flock(lock, fcntl.LOCK_SH)
-    shutil.rmtree(channel.folder.parent, ignore_errors=True)
+def _die_if_abandoned(channel: Channel) -> None:
+    """For when graphcheck and its keeper have both been killed."""
+    channel.wait_until_abandoned()
     os.killpg(0, signal.SIGKILL)

@@ -11,8 +11,9 @@ import threading
 import time
 
 from graphcheck.analysis.budget import Budget
+from graphcheck.runner.channel import Channel
 from graphcheck.runner.child import park, when_torch_is_imported
-from graphcheck.runner.settings import Channel, Settings
+from graphcheck.runner.settings import Settings
 from graphcheck.selection import Selection
 from graphcheck.session import LOCATING_RULE, Session
 from graphcheck.trace import Backward, Census, Deposit, Event, Failure, GradientAccess, NewOptimizer, Strays

@@ -2,30 +2,28 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Literal
 
 import psutil
 
-from graphcheck.runner import protection
-from graphcheck.runner.settings import VARIABLE, Channel, Settings
+from graphcheck.runner import process_tree, protection
+from graphcheck.runner.channel import VARIABLE, Channel
+from graphcheck.runner.keeper import Keeper
+from graphcheck.runner.settings import Settings
 
 _POLL_SECONDS = 0.02
 # A parked rank blocks the others in their next collective, so they are not waited for any longer than this.
 _SECONDS_FOR_OTHER_RANKS = 10
-# These two remove shared memory once their clients are gone. Killing them would leave it behind.
-_JANITORS = ("resource_tracker import main", "torch_shm_manager")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,22 +48,19 @@ class Ending:
 @contextmanager
 def launched(launch: Launch) -> Iterator[Ending]:
     """Run the command until it ends, parks or runs out of time. Its files can be read inside the block."""
-    with tempfile.TemporaryDirectory(prefix="gc-", ignore_cleanup_errors=True) as folder:
-        scratch = Path(folder).resolve()
-        channel = Channel(scratch / "run")
-        channel.folder.mkdir()
-        channel.write_settings(launch.settings)
-        with channel.parent_lock.open() as lock, _termination_interrupts():
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            child = _start(launch, scratch, channel)
-            try:
-                how = _wait(child, launch, channel)
-            except KeyboardInterrupt:
-                how = "interrupted"
-            finally:
-                status = child.poll()
-                _end_tree(child, str(channel.folder))
-            yield Ending(how, status, channel, protection.summarize(scratch) if launch.protect else None)
+    with _interruptions() as interrupted, Keeper() as keeper:
+        scratch, channel = keeper.scratch, keeper.channel
+        launch.settings.send(channel)
+        child = _start(launch, scratch, channel)
+        keeper.tree_started(child.pid)
+        try:
+            how = _wait(child, launch, channel, interrupted)
+        finally:
+            status = child.poll()
+            process_tree.end(child.pid, channel)
+            child.wait()
+            keeper.tree_ended()
+        yield Ending(how, status, channel, protection.summarize(scratch) if launch.protect else None)
 
 
 def _start(launch: Launch, scratch: Path, channel: Channel) -> subprocess.Popen[bytes]:
@@ -88,10 +83,10 @@ def _start(launch: Launch, scratch: Path, channel: Channel) -> subprocess.Popen[
 
 
 def _wait(
-    child: subprocess.Popen[bytes], launch: Launch, channel: Channel
+    child: subprocess.Popen[bytes], launch: Launch, channel: Channel, interrupted: threading.Event
 ) -> Literal["exited", "parked", "timeout", "interrupted"]:
     started, first_parked = time.monotonic(), None
-    while child.poll() is None:
+    while child.poll() is None and not interrupted.is_set():
         seconds = time.monotonic() - started
         if parked := channel.senders("parked"):
             first_parked = first_parked or seconds
@@ -102,59 +97,21 @@ def _wait(
             return "timeout"
         launch.while_waiting(seconds, channel)
         time.sleep(_POLL_SECONDS)
-    return "exited"
-
-
-def _end_tree(child: subprocess.Popen[bytes], mark: str) -> None:
-    """Suspend all before killing any, so that no process sees another die and runs its handlers."""
-    victims: set[psutil.Process] = set()
-    janitors: set[psutil.Process] = set()
-    while found := set(_members(child.pid, mark)) - victims - janitors:
-        for process in found:
-            with suppress(psutil.Error):
-                is_janitor = any(name in " ".join(process.cmdline()) for name in _JANITORS)
-                (janitors if is_janitor else victims).add(process)
-                if not is_janitor:
-                    process.suspend()
-        victims |= found - janitors
-    for process in victims:
-        with suppress(psutil.Error):
-            process.kill()
-    child.wait()
-    deadline = time.monotonic() + 5
-    while time.monotonic() < deadline and any(map(_is_running, victims | janitors)):
-        time.sleep(_POLL_SECONDS / 4)
-    for process in filter(_is_running, janitors):
-        with suppress(psutil.Error):
-            process.kill()
-
-
-def _members(leader: int, mark: str) -> Iterator[psutil.Process]:
-    """torchrun's ranks leave the session, and orphans leave the tree, but all keep our environment variable."""
-    with suppress(psutil.Error):
-        yield from psutil.Process(leader).children(recursive=True)
-    for process in psutil.process_iter():
-        with suppress(psutil.Error, OSError):
-            if os.getsid(process.pid) == leader or process.environ().get(VARIABLE) == mark:
-                yield process
-
-
-def _is_running(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
+    return "interrupted" if interrupted.is_set() else "exited"
 
 
 @contextmanager
-def _termination_interrupts() -> Iterator[None]:
-    """A CI job that is cancelled, or a terminal that is closed, ends the run as Ctrl-C does."""
-    numbers = (signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ()
+def _interruptions() -> Iterator[threading.Event]:
+    """Ctrl-C, a cancelled CI job or a closed terminal sets a flag. An exception could cut the clean-up short."""
+    interrupted = threading.Event()
+    is_main = threading.current_thread() is threading.main_thread()
     previous = {
-        n: signal.signal(n, signal.default_int_handler) for n in numbers if signal.getsignal(n) != signal.SIG_IGN
+        number: signal.signal(number, lambda *_: interrupted.set())
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+        if is_main and signal.getsignal(number) != signal.SIG_IGN
     }
     try:
-        yield
+        yield interrupted
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)

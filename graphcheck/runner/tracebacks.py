@@ -8,7 +8,7 @@ import warnings
 from types import FrameType, TracebackType
 from typing import Any
 
-from graphcheck.runner.settings import Channel
+from graphcheck.runner.channel import Channel
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 

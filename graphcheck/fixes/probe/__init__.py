@@ -6,8 +6,9 @@ import random
 from types import ModuleType
 
 from graphcheck.fixes.probe import substitution
+from graphcheck.runner.channel import Channel
 from graphcheck.runner.imports import when_imported
-from graphcheck.runner.settings import Channel, Settings
+from graphcheck.runner.settings import Settings
 
 
 def start(channel: Channel, settings: Settings) -> None:

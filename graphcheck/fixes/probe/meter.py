@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import pickle
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -18,8 +17,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from graphcheck.fixes.observations import Loss, Update
 from graphcheck.fixes.probe.sketches import plain, sketch
+from graphcheck.runner.channel import Channel
 from graphcheck.runner.child import park
-from graphcheck.runner.settings import Channel
 
 
 class Meter:
@@ -110,8 +109,7 @@ class Meter:
                     yield tensor
 
     def _send(self, observation: Update | Loss) -> None:
-        with (self._channel.folder / f"{os.getpid()}.observations").open("ab") as log:
-            log.write(pickle.dumps(observation))
+        self._channel.append("observations", pickle.dumps(observation))
 
 
 def _after_construction(kind: Any, note: Callable[[Any], object]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _io
 import functools
 import os
 import posix
@@ -26,7 +27,7 @@ def install(overlay: Overlay, log: str, variable: str) -> None:
         is_line = isinstance(command, str | bytes | os.PathLike)
         words = [os.fsdecode(word) for word in ([command] if is_line else command)]
         if not (_runs_sitecustomize(words) and variable in (os.environ if environment is None else environment)):
-            with open(log, "ab", buffering=0) as file:
+            with _io.open(log, "ab", buffering=0) as file:
                 file.write(os.fsencode(words[0] if is_line else shlex.join(words)) + b"\0")
 
     def system(command: Any) -> int:

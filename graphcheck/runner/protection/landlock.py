@@ -4,6 +4,7 @@ Run as a script, this confines itself and then becomes the command in its argume
 """
 
 import os
+import posix
 import struct
 import sys
 
@@ -23,18 +24,19 @@ _MINIMUM_VERSION = 3  # earlier ones cannot refuse truncation
 
 
 def writable_folders(scratch: str) -> list[str]:
-    with open(os.path.join(scratch, WRITABLE_LIST), "rb") as file:
+    with open(os.path.join(scratch, WRITABLE_LIST), "rb", opener=posix.open) as file:
         return os.fsdecode(file.read()).split("\0")
 
 
 def enforce_if_pending() -> None:
     # Children inherit the restriction and the kernel stacks only 16, so the first process takes the request away.
     scratch = os.environ.pop(PENDING_VARIABLE, "")
-    if scratch and _restrict(writable_folders(scratch)):
+    if scratch and restrict([scratch, *writable_folders(scratch)]):
         open(os.path.join(scratch, RECEIPT), "w").close()
 
 
-def _restrict(writable: list[str]) -> bool:
+def restrict(writable: list[str]) -> bool:
+    """Confine the calling thread, and what it starts, if the kernel can."""
     if sys.platform != "linux":
         return False
     import ctypes

@@ -40,10 +40,10 @@ class Protection:
 def prepare(scratch: Path, writable: Sequence[Path], *, use_landlock: bool = True) -> dict[str, str]:
     """Lay out `scratch`, create the `writable` folders, and return what to add to the child's environment."""
     scratch = scratch.resolve()
-    for folder in (scratch / "tmp", *writable):
+    for folder in (scratch / "tmp", scratch / "build", *writable):
         folder.mkdir(parents=True, exist_ok=True)
     caches = _shared_caches()
-    folders = [scratch, *writable, *caches.values(), *map(Path, _SYSTEM_FOLDERS)]
+    folders = [scratch / "tmp", scratch / "build", *writable, *caches.values(), *map(Path, _SYSTEM_FOLDERS)]
     (scratch / landlock.WRITABLE_LIST).write_bytes(b"\0".join(bytes(folder.resolve()) for folder in folders))
     (scratch / _COMMAND_LOG).touch()
     return {

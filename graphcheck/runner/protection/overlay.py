@@ -9,6 +9,7 @@ The calls go to `posix`, which keeps the functions that are patched in `os`.
 
 from __future__ import annotations
 
+import _io
 import errno
 import os
 import posix
@@ -69,6 +70,8 @@ class Overlay:
         if not name.startswith("/"):
             start = self.path_of(posix.getcwd()) if dir_fd is None else self.path_of_descriptor(dir_fd)
             name = f"{start}/{name}"
+        elif name.startswith(self._upper + "/"):  # a native library may hand back the location that we gave it
+            name = self.path_of(name)
         pending = name.split("/")[::-1]
         path, links = "", 0
         changed_below = True  # once false, the walk needs only the real tree
@@ -82,6 +85,9 @@ class Overlay:
             child = f"{path}/{part}"
             if child in _KERNEL_LINKS:
                 return "/".join([child, *reversed(pending)])
+            if path == self._scratch and not self.is_exempt(child + "/"):
+                # Our own files. A walk into `upper` would come out at the real root, and in the writable folders.
+                raise _error(errno.EACCES)
             location = self.locate(child) if changed_below else child
             try:
                 mode = posix.lstat(location).st_mode
@@ -201,12 +207,10 @@ class Overlay:
         except OSError as error:
             if error.errno != errno.EXDEV or self.is_exempt(source) == self.is_exempt(target):
                 raise
-            import shutil
-
             # The scratch folder is on another device, which is no concern of the script's.
-            if replaced:
+            if replaced and _mode(destination):
                 (posix.rmdir if is_folder else posix.unlink)(destination)
-            shutil.move(origin, destination)
+            self._move_by_copying(origin, destination)
         self._hide(source)
         self._hide(target)
 
@@ -260,20 +264,38 @@ class Overlay:
                 self._copy_tree_up(f"{path}/{name}")
         return copy
 
+    def _move_by_copying(self, origin: str, destination: str) -> None:
+        status = posix.lstat(origin)
+        if stat.S_ISDIR(status.st_mode):
+            posix.mkdir(destination)
+            for name in posix.listdir(origin):
+                self._move_by_copying(f"{origin}/{name}", f"{destination}/{name}")
+            posix.rmdir(origin)
+            return
+        if stat.S_ISLNK(status.st_mode):
+            posix.symlink(posix.readlink(origin), destination)
+        else:
+            _copy_bytes(origin, destination, status, contents=stat.S_ISREG(status.st_mode))
+        posix.unlink(origin)
+
     def _copy_file(self, source: str, target: str, status: os.stat_result, *, contents: bool) -> None:
         # Linked into place once whole, so that no process sees half a copy.
         partial = f"{self._scratch}/partial-{posix.urandom(8).hex()}"
         try:
-            with open(partial, "xb", opener=posix.open) as writer:
-                if contents:
-                    with open(source, "rb", opener=posix.open) as reader:
-                        while chunk := reader.read(_CHUNK):
-                            writer.write(chunk)
-            posix.chmod(partial, stat.S_IMODE(status.st_mode))
-            posix.utime(partial, ns=(status.st_atime_ns, status.st_mtime_ns))
+            _copy_bytes(source, partial, status, contents=contents)
             posix.link(partial, target)
         finally:
             posix.unlink(partial)
+
+
+def _copy_bytes(source: str, target: str, status: os.stat_result, *, contents: bool) -> None:
+    with _io.open(target, "xb") as writer:
+        if contents:
+            with _io.open(source, "rb") as reader:
+                while chunk := reader.read(_CHUNK):
+                    writer.write(chunk)
+    posix.chmod(target, stat.S_IMODE(status.st_mode))
+    posix.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
 def _error(code: int) -> OSError:

@@ -1,0 +1,85 @@
+"""A small process that makes a run's scratch folder and removes it, however graphcheck itself ends.
+
+The script's own processes must never clean up, as their file functions are redirected. The keeper runs none of the
+user's code. It waits for its stdin to close, which the kernel does even when graphcheck is killed.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from graphcheck.errors import GraphcheckError
+from graphcheck.runner import scratch
+from graphcheck.runner.channel import Channel
+
+_MAIN = "import sys; sys.path += sys.argv[2:]; from graphcheck.runner.keeper import main; main(sys.argv[1])"
+_TREE_HAS_ENDED = b"ended"
+
+
+class Keeper:
+    """The parent's handle on the keeper. Leaving the `with` block waits until nothing of the run is left."""
+
+    def __enter__(self) -> Keeper:
+        import psutil
+
+        packages = [Path(__file__).parents[2], Path(psutil.__file__).parents[1]]
+        self._process = subprocess.Popen(
+            [sys.executable, "-I", "-S", "-B", "-c", _MAIN, tempfile.gettempdir(), *packages],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            bufsize=0,
+            start_new_session=True,  # out of reach of a signal to our process group
+        )
+        assert self._process.stdout is not None
+        with self._process.stdout as answer:
+            name = os.fsdecode(answer.read())
+        if not name:
+            self._process.wait()
+            raise GraphcheckError(f"cannot make a scratch folder in {tempfile.gettempdir()}; set TMPDIR to another")
+        self.scratch = Path(name)
+        self.channel = Channel.inside(self.scratch)
+        self._lifeline = self.channel.hold_lifeline()
+        return self
+
+    def tree_started(self, leader: int) -> None:
+        self._tell(b"%d" % leader)
+
+    def tree_ended(self) -> None:
+        self._tell(_TREE_HAS_ENDED)
+
+    def _tell(self, word: bytes) -> None:
+        assert self._process.stdin is not None
+        with suppress(BrokenPipeError):
+            self._process.stdin.write(word + b"\n")
+
+    def __exit__(self, *exception: object) -> None:
+        os.close(self._lifeline)
+        assert self._process.stdin is not None
+        self._process.stdin.close()
+        if self._process.wait():  # it was killed itself
+            scratch.remove(str(self.scratch))
+
+
+def main(temporary_folder: str) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    folder = os.path.realpath(tempfile.mkdtemp(prefix="gc-", dir=temporary_folder))
+    try:
+        channel = Channel.inside(Path(folder))
+        channel.create()
+        channel.hold_lifeline()
+        with suppress(BrokenPipeError), open(1, "wb") as answer:
+            answer.write(os.fsencode(folder))
+        told = sys.stdin.buffer.read().split()
+        if _TREE_HAS_ENDED not in told:
+            from graphcheck.runner import process_tree  # psutil is slow to import, and seldom needed here
+
+            process_tree.end(int(told[0]) if told else None, channel)
+    finally:
+        scratch.remove(folder)

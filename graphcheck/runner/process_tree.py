@@ -1,0 +1,58 @@
+"""Ends every process of a run."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+import psutil
+
+from graphcheck.runner.channel import VARIABLE, Channel
+
+# These two remove shared memory once their clients are gone. Killing them would leave it behind.
+_JANITORS = ("resource_tracker import main", "torch_shm_manager")
+_SECONDS_FOR_JANITORS = 5
+
+
+def end(leader: int | None, channel: Channel) -> None:
+    """Suspend all before killing any, so that no process sees another die and runs its handlers."""
+    victims: set[psutil.Process] = set()
+    janitors: set[psutil.Process] = set()
+    while found := set(_members(leader, str(channel.folder))) - victims - janitors:
+        for process in found:
+            with suppress(psutil.Error):
+                if any(name in " ".join(process.cmdline()) for name in _JANITORS):
+                    janitors.add(process)
+                else:
+                    process.suspend()
+        victims |= found - janitors
+    for process in victims:
+        with suppress(psutil.Error):
+            process.kill()
+    deadline = time.monotonic() + _SECONDS_FOR_JANITORS
+    while time.monotonic() < deadline and any(map(is_running, victims | janitors)):
+        time.sleep(0.005)
+    for process in filter(is_running, janitors):
+        with suppress(psutil.Error):
+            process.kill()
+
+
+def _members(leader: int | None, mark: str) -> Iterator[psutil.Process]:
+    """torchrun's ranks leave the session, and orphans leave the tree, but all keep our environment variable."""
+    if leader is not None:
+        with suppress(psutil.Error):
+            yield from psutil.Process(leader).children(recursive=True)
+    for pid in psutil.pids():
+        with suppress(psutil.Error, OSError):
+            process = psutil.Process(pid)
+            if os.getsid(pid) == leader or process.environ().get(VARIABLE) == mark:
+                yield process
+
+
+def is_running(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
