@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING
 
 from graphcheck import rules
 from graphcheck.analysis import Analysis
+from graphcheck.errors import chain_of
 from graphcheck.findings import Result
-from graphcheck.trace import Event
+from graphcheck.trace import Event, Failure
 
 if TYPE_CHECKING:
     from graphcheck.record import Rewrite
@@ -29,7 +30,14 @@ class Session:
 
     def observe(self, event: Event) -> None:
         with self.lock:
-            self.analysis.observe(event)
+            try:
+                self.analysis.observe(event)
+            except Exception as error:
+                self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        """A failure of ours must neither reach the program nor pass for a clean run."""
+        self.analysis.history.observe(Failure.of(error))
 
     def recording(
         self,
@@ -54,7 +62,7 @@ class Session:
         with self.lock:
             history = self.analysis.history
             return Result(
-                findings=tuple(rules.check(self.analysis)),
+                findings=tuple(rules.check(self.analysis, on_error=self._fail)),
                 backwards=history.backwards,
                 steps=dict(history.steps),
                 lagging=tuple(history.short_of(steps)),
@@ -78,9 +86,4 @@ def ended_by(result: Result, error_text: str | None) -> Result:
 
 
 def text_of(error: BaseException) -> str:
-    """The messages of an error and of those that led to it, since frameworks raise one error as another."""
-    chain = [error]
-    for link in chain:
-        causes = (link.__cause__, link.__context__, *getattr(link, "exceptions", ()))
-        chain += [cause for cause in causes if isinstance(cause, BaseException) and cause not in chain]
-    return "\n".join(map(str, chain))
+    return "\n".join(map(str, chain_of(error)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -302,6 +303,10 @@ class Failure:
 
     text: str
     is_limit: bool = False  # and it has stopped recording
+
+    @classmethod
+    def of(cls, error: BaseException) -> Failure:
+        return cls(f"a fault of graphcheck's own; please report it:\n{''.join(traceback.format_exception(error))}")
 
 
 Event: TypeAlias = (

@@ -81,6 +81,25 @@ FEATURES = {
         net.to_empty(device="cpu").reset_parameters()
     """,
     "tracing": "net = torch.jit.trace(net, torch.ones(5, 4))",
+    "tracing a write to a saved tensor": """
+        class Masked(nn.Module):
+            def forward(self, x):
+                rows = x.clone(); total = (rows * rows).detach(); rows[0] = 0; rows[1:3] = x[1:3] * 2
+                return rows + total + torch.from_numpy(np.ones(4, "f"))
+        net = torch.jit.trace(net.append(Masked()), torch.ones(5, 4))
+    """,
+    "selective checkpointing inside another checkpoint and the user's hooks": """
+        import inspect
+        context = lambda: ckpt.create_selective_checkpoint_contexts([torch.ops.aten.addmm.default])
+        respect = {k: True for k in inspect.signature(ckpt.checkpoint).parameters if k == "respect_saved_tensors_hooks"}
+        def inner(x): return ckpt.checkpoint(net, x, use_reentrant=False, context_fn=context, **respect)
+        def forward(x):
+            with torch.autograd.graph.saved_tensors_hooks(lambda t: print(t.shape) or t.detach(), lambda t: t):
+                return ckpt.checkpoint(inner, x, use_reentrant=False)
+    """,
+    "a transform in a hook": """
+        net[0].weight.register_hook(lambda g: torch.func.grad(lambda t: t.square().sum())(g))
+    """,
     "fx": "net = torch.fx.symbolic_trace(net)",
     "export": "net = torch.export.export(net, (torch.ones(5, 4),)).module()",
     "a custom operator": """

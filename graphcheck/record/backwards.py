@@ -142,6 +142,7 @@ class Backwards:
         accumulates = options.get("accumulate_grad", False)
         run = self.current() if torch_api.current_node() is not None else None
         if run is None:
+            recorder.gradients.claim(loss.upstream)
             recorder.gradients.sweep(recorder.gradients.holding, measure=~recorder.gradients.unstepped)
             backward = self._describe(outputs, loss, wanted, accumulates, retains, creates_graph)
             recorder.emit(backward)

@@ -17,6 +17,7 @@ import torch
 from torch.nn import Parameter
 
 from graphcheck.record import stacks, torch_api
+from graphcheck.record.deep_graphs import SAFE_DEPTH, anchor
 from graphcheck.record.notes import NO_CUTS, Cuts, Mask
 from graphcheck.record.stacks import Stack
 from graphcheck.trace import Backward, Cut
@@ -36,6 +37,7 @@ class Op:
     uses: Mask = 0  # parameters that it reads, directly or through casts and views
     behind: Mask = 0  # leaves that its other inputs depend on
     nearest: Mask = 0
+    depth = 0  # the longest chain of ops that ends in it
     is_weight = False  # computed from parameters alone
     cuts: Cuts = NO_CUTS
     has_saves = False
@@ -78,13 +80,15 @@ class Flow:
 
     def join(self, op: Op, inputs: list[torch.Tensor], *, is_forward: bool = True) -> None:
         """Before an op runs, as it may replace the node of an input."""
-        uses = behind = nearest = frozen = 0
+        uses = behind = nearest = frozen = depth = 0
         cuts, only_weights = NO_CUTS, True
         notes = self.notes
         for tensor in inputs:
             if tensor.requires_grad and (node := node_of(tensor)) is not None:
                 source = node.metadata.get(KEY) or self.adopt(node)
                 more = source.cuts
+                if source.depth > depth:
+                    depth = source.depth
                 if source.is_weight:
                     uses |= source.uses
                 else:
@@ -112,6 +116,7 @@ class Flow:
         if frozen and torch.is_grad_enabled():
             cuts = merge(cuts, {FROZEN: frozen})
         op.uses, op.behind, op.nearest, op.cuts, op.is_weight = uses, behind, nearest, cuts, only_weights
+        op.depth = depth + 1
         if is_forward:
             self.forwarded |= uses
 
@@ -129,6 +134,8 @@ class Flow:
                 self.notes.of(tensor).cuts = cuts
 
     def tag(self, node: Any, op: Op) -> None:
+        if op.depth > SAFE_DEPTH:
+            _anchor_untagged(node)
         if node.metadata.setdefault(KEY, op) is op:
             census = self.recorder.census
             op.census_tokens = census.all, census.rounds[1]
@@ -138,8 +145,10 @@ class Flow:
     def adopt(self, node: Any) -> Op:
         """The op of a node that no function mode saw being made: by TorchScript, say, or before the watch."""
         op = Op(node.name(), self.recorder.clock)
-        for inner in walk([node], stop_at_ops=True):
+        for count, inner in enumerate(walk([node], stop_at_ops=True), 1):
+            op.depth = max(op.depth, count)
             if (source := inner.metadata.get(KEY)) is not None:
+                op.depth = max(op.depth, source.depth + count)
                 op.behind |= source.upstream
                 op.nearest |= source.uses or source.nearest
                 op.cuts = merge(op.cuts, source.cuts)
@@ -149,6 +158,8 @@ class Flow:
                     op.uses |= note.bit
                 else:
                     op.behind |= note.bit
+        if op.depth > SAFE_DEPTH:
+            _anchor_untagged(node)
         if not hasattr(node, "variable"):
             node.metadata[KEY] = op
         return op
@@ -229,6 +240,8 @@ def walk(roots: Iterable[Any], *, stop_at_ops: bool = False) -> Iterator[Any]:
     queue = deque(seen)
     while queue:
         node = queue.popleft()
+        if len(seen) > SAFE_DEPTH:
+            anchor(node)
         yield node
         if stop_at_ops and KEY in node.metadata:
             continue
@@ -236,6 +249,12 @@ def walk(roots: Iterable[Any], *, stop_at_ops: bool = False) -> Iterator[Any]:
             if child is not None and child not in seen:
                 seen[child] = None
                 queue.append(child)
+
+
+def _anchor_untagged(root: Any) -> None:
+    for node in walk([root], stop_at_ops=True):
+        if KEY not in node.metadata:
+            anchor(node)
 
 
 def walk_ops(roots: Iterable[Any]) -> Iterator[tuple[Any, Op | None]]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import os
+import threading
 from typing import TYPE_CHECKING, Literal
 
 import torch
@@ -23,6 +25,9 @@ Stamps = dict[Mask, tuple[int, int] | None]
 _ASSIGNING = ("copy_", "data.__set__", "set_", "_foreach_copy_", "fill_", "normal_", "uniform_")
 _EDITING = ("add", "sub", "lerp", "setitem")
 
+_lock = threading.RLock()
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
 
 class Gradients:
     def __init__(self, recorder: Recorder) -> None:
@@ -30,26 +35,44 @@ class Gradients:
         self.holding: Mask = 0  # leaves whose `.grad` has been filled, and not seen to be cleared
         self.unstepped: Mask = 0  # filled since their own optimizer's last step
         self.since_any_step: Mask = 0
-        self._addresses: dict[int, Mask] | None = None
+        self._addresses: dict[int, dict[int, Mask]] = {}  # by thread, the leaf for each gradient's address
         # One zero_grad() is many assignments, and becomes one event.
         self._pending: dict[tuple[Action, Stack | None, bool], Mask] = {}
         self._cleared_non_finite = False
         self.deposited: Mask = 0
+        self._claims: dict[int, Mask] = {}  # by thread
+
+    def claim(self, mask: Mask) -> None:
+        """This thread is about to use these gradients, so no other may look at them.
+
+        PyTorch lets go of the GIL in the middle of `grad = None`, and reading that `.grad` then is a segfault.
+        """
+        thread = threading.get_ident()
+        if mask & ~self._claims.get(thread, 0):
+            with _lock:
+                claims = {other: rest for other, bits in self._claims.items() if (rest := bits & ~mask)}
+                self._claims = claims | {thread: claims.get(thread, 0) | mask}
+                self._addresses.pop(thread, None)
 
     def assigning(self, tensor: torch.Tensor, value: torch.Tensor | None) -> None:
         note = self.notes.by_id.get(id(tensor))
-        if note is None or not note.bit or value is tensor.grad:
+        if note is None or not note.bit:
+            return
+        self.claim(note.bit)
+        if value is tensor.grad:
             return
         if value is None or (note.bit & self.holding and values.magnitudes([value]) == [0]):
             self.clearing(note.bit, stacks.capture())
         else:
             self._note("assign", stacks.capture(), note.bit)
-            if self._addresses is not None:
-                self._addresses[_address(value)] = note.bit
+            self._addresses.get(threading.get_ident(), {})[_address(value)] = note.bit
 
     def reading(self, tensor: torch.Tensor) -> None:
         note = self.notes.by_id.get(id(tensor))
-        if note is not None and note.bit & self.unstepped and stacks.owner(stacks.caller()) is not Owner.PLATFORM:
+        if note is None:
+            return
+        self.claim(note.bit)
+        if note.bit & self.unstepped and stacks.owner(stacks.caller()) is not Owner.PLATFORM:
             self._note("read", None, note.bit)
             if not note.leaf.is_parameter:  # an input may be gone by the next event
                 self.recorder.flush()
@@ -75,9 +98,11 @@ class Gradients:
 
     def sweep(self, mask: Mask, *, measure: Mask) -> dict[Mask, float]:
         """Report the gradients in `mask` that were cleared unseen, and give the magnitudes of those in `measure`."""
+        with _lock:
+            mask &= self._claims.get(threading.get_ident(), 0)
+            filled = self._gradients(mask)
         if not mask:
             return {}
-        filled = {bit: gradient for bit, tensor in self._alive(mask) if (gradient := tensor.grad) is not None}
         measured = {bit: gradient for bit, gradient in filled.items() if bit & measure}
         magnitudes = dict(zip(measured, values.magnitudes(list(measured.values())), strict=True))
         # A fresh gradient of zeros is still there: a loss with a weight of zero has left it, and will leave more.
@@ -87,6 +112,7 @@ class Gradients:
         return magnitudes
 
     def stamp(self, mask: Mask) -> Stamps:
+        self.claim(mask)
         return {bit: _stamp(tensor.grad) for bit, tensor in self._alive(mask)}
 
     def deposit(self, backward: Backward, before: Stamps) -> None:
@@ -99,7 +125,7 @@ class Gradients:
             self.unstepped |= changed
             self.since_any_step |= changed
             self.deposited |= changed & self.notes.parameters
-            self._addresses = None
+            self._addresses = {}
             self.recorder.emit(Deposit(backward, self.notes.leaves(changed)))
 
     def stepped(self, mask: Mask) -> None:
@@ -122,12 +148,13 @@ class Gradients:
         ]
 
     def clearing(self, mask: Mask, stack: Stack) -> None:
+        self.claim(mask)
         if run := self.recorder.backwards.current():
             run.settle(mask)
             run.emptied(mask)
         # What no step has followed may be dropped because it overflowed.
         if unused := mask & self.since_any_step & self.holding:
-            gradients = [tensor.grad for _, tensor in self._alive(unused) if tensor.grad is not None]
+            gradients = list(self._gradients(unused).values())
             self._cleared_non_finite |= any(map(math.isnan, values.magnitudes(gradients)))
         self._note("clear", stack, mask)
 
@@ -152,22 +179,29 @@ class Gradients:
 
     def _owner_of(self, tensor: torch.Tensor) -> Mask:
         """The leaf whose `.grad` this tensor is, or is an alias of."""
-        if self._addresses is None:
-            gradients = ((bit, leaf.grad) for bit, leaf in self._alive(self.deposited))
-            self._addresses = {_address(gradient): bit for bit, gradient in gradients if gradient is not None}
+        if (addresses := self._addresses.get(threading.get_ident())) is None:
+            addresses = {_address(gradient): bit for bit, gradient in self._gradients(self.deposited).items()}
+            self._addresses[threading.get_ident()] = addresses
         address = _address(tensor)
-        for bit, leaf in self._alive(self._addresses.get(address, 0)):
-            if leaf.grad is not None and _address(leaf.grad) == address and leaf.grad.numel() == tensor.numel():
-                return bit
+        if address in addresses:
+            for bit, gradient in self._gradients(addresses[address]).items():
+                if _address(gradient) == address and gradient.numel() == tensor.numel():
+                    return bit
         return 0
 
     def _owners_within(self, buffer: torch.Tensor) -> Mask:
         """The leaves whose `.grad` is a part of one flat buffer."""
         if (storage := values.storage_of(buffer)) is None:
             return 0
-        gradients = ((bit, leaf.grad) for bit, leaf in self._alive(self.holding) if leaf.grad is not None)
+        gradients = self._gradients(self.holding).items()
         inside = ((bit, gradient) for bit, gradient in gradients if values.storage_of(gradient) is storage)
         return sum(bit for bit, gradient in inside if Region.of(buffer).contains(Region.of(gradient)))
+
+    def _gradients(self, mask: Mask) -> dict[Mask, torch.Tensor]:
+        """Those that are set, of the leaves that this thread has claimed."""
+        with _lock:
+            leaves = self._alive(mask & self._claims.get(threading.get_ident(), 0))
+            return {bit: gradient for bit, leaf in leaves if (gradient := leaf.grad) is not None}
 
     def _alive(self, mask: Mask) -> list[tuple[Mask, torch.Tensor]]:
         return [(note.bit, t) for note in self.notes.each(mask) if (t := note()) is not None and t.is_leaf]

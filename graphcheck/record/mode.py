@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from graphcheck.record import functions, stacks, torch_api
 from graphcheck.record.flow import Op, node_of
 from graphcheck.record.functions import Args, Function, Kwargs, Role, tensors_in
-from graphcheck.record.torch_api import transforms_active, without_torch_function
+from graphcheck.record.torch_api import is_tracing, transforms_active, without_torch_function
 
 if TYPE_CHECKING:
     from graphcheck.record.recorder import Recorder, Rewrite
@@ -56,7 +56,7 @@ class Mode(TorchFunctionMode):
         if not self.recorder.active:
             self.recorder.leave_hooks()
             return func(*args, **kwargs)
-        if function.role is _INERT or transforms_active():
+        if function.role is _INERT or transforms_active() or is_tracing():  # a trace would record our ops too
             return func(*args, **kwargs)
         if function.role is _OP:
             return self._run_op(function, func, args, kwargs)
@@ -129,8 +129,11 @@ class Mode(TorchFunctionMode):
         recorder, role = self.recorder, function.role
         if role is _READS_GRAD:
             gradient = func(*args)
-            if gradient is not None and recorder.gradients.unstepped:
-                recorder.gradients.reading(args[0])
+            if gradient is not None:
+                try:
+                    recorder.gradients.reading(args[0])
+                except Exception:
+                    recorder.fault()
             return gradient
         if role is _SETS_GRAD:
             try:

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import torch
 
 from graphcheck.record import torch_api
+from graphcheck.record.signals import cannot_raise
 from graphcheck.record.stacks import Stack
 from graphcheck.trace import Leaf, Leaves
 
@@ -83,6 +84,7 @@ class Notes:
             self._sets[mask] = frozenset(note.leaf for note in self.each(mask))
         return self._sets[mask]
 
+    @cannot_raise
     def _forget(self, note: Any) -> None:
         self.by_id.pop(note.key, None)
         if note.bit:

@@ -5,9 +5,8 @@ from __future__ import annotations
 import inspect
 import sys
 import threading
-import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, wraps
 from types import FunctionType, TracebackType
@@ -15,7 +14,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from graphcheck.record import torch_api
+from graphcheck.record import signals, torch_api
 from graphcheck.record.backwards import Backwards
 from graphcheck.record.casts import Casts
 from graphcheck.record.census import CensusTaker
@@ -85,6 +84,7 @@ class Recorder:
 
     def install(self) -> None:
         _hide_from_dynamo()
+        signals.install(self.undo)
         parts = (self.notes, self.flow, self.sharing, self.backwards, self.steps, self.reductions, self.mode)
         for part in (*parts, self.their_hooks, CustomFunctions(self)):
             part.install(self.undo)
@@ -155,7 +155,8 @@ class Recorder:
     def remark(self, text: str) -> None:
         if text not in self._remarks:
             self._remarks.add(text)
-            self.emit(Remark(text))
+            with self.looking():
+                self.emit(Remark(text))
 
     def raising(self, error: BaseException) -> None:
         with self.looking():
@@ -164,10 +165,15 @@ class Recorder:
 
     def fault(self) -> None:
         """A failure of ours must neither reach the program nor pass for a clean run."""
+        error = sys.exception()
+        assert error is not None
+        if signals.is_from_handler(error):
+            raise error
         if "fault" not in self._remarks:
             self._remarks.add("fault")
             for listener in self.listeners:
-                listener.on_event(Failure(f"a fault of graphcheck's own; please report it:\n{traceback.format_exc()}"))
+                with suppress(Exception):  # it may be what has failed, and it notes the event first
+                    listener.on_event(Failure.of(error))
 
     def give_up(self, reason: str) -> None:
         self.active = False
@@ -192,18 +198,23 @@ class Recorder:
 
 
 class Looking:
-    """Our own look at tensors: no mode, subclass or compiler sees it, and a failure in it stays with us."""
+    """Our own look at tensors: no mode, subclass, tracer or compiler sees it, and a failure in it stays with us."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
 
     def __enter__(self) -> None:
         self._compiler = torch_api.set_frame_compiler(None)
+        self._tracer = torch_api.get_tracer()
+        if self._tracer:
+            torch_api.set_tracer(None)
         self._guard = torch_api.without_torch_function()
         self._guard.__enter__()
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: TracebackType | None) -> bool:
         self._guard.__exit__(None, None, None)
+        if self._tracer:
+            torch_api.set_tracer(self._tracer)
         torch_api.set_frame_compiler(self._compiler)
         if isinstance(error, Exception):
             self._recorder.fault()
@@ -228,6 +239,7 @@ _lock = threading.Lock()
 
 
 @contextmanager
+@signals.cannot_raise
 def recording(listener: Listener) -> Iterator[None]:
     """Send events to `listener`. Recordings may nest: they share one set of patches, undone when the last ends."""
     global _shared

@@ -191,6 +191,9 @@ class Saves:
             self._peeking.discard(thread)
 
 
+torch_api.hide_from_checkpoint(Saves.pack, None)
+
+
 def tie_to_node(save: Save) -> None:
     """Give its line to the running node, if no function mode saw that node being made."""
     if (node := torch_api.current_node()) is not None:

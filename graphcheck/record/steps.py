@@ -18,6 +18,7 @@ from graphcheck.record import stacks, torch_api, values
 from graphcheck.record.flow import Op, union
 from graphcheck.record.notes import Mask
 from graphcheck.record.shards import ShardStep, is_sharded
+from graphcheck.record.signals import cannot_raise
 from graphcheck.record.strays import StrayWatch
 from graphcheck.record.writes import Writing
 from graphcheck.trace import NewOptimizer, Optimizer, Step
@@ -99,6 +100,7 @@ class Steps:
         if key not in self.tracked:
             described = Optimizer(type(optimizer).__name__, created=None)
 
+            @cannot_raise
             def gone(_: object) -> None:
                 described.alive = False
                 self.tracked.pop(key, None)
@@ -164,6 +166,7 @@ class Steps:
                 step.mode_is_off = bool(torch_api.pop_mode())
 
     def _take_gradients(self, step: Stepping) -> None:
+        self.recorder.gradients.claim(step.tracked.mask)
         if run := self.recorder.backwards.current():
             run.settle(step.tracked.mask)
         step.magnitudes = self.recorder.gradients.sweep(step.tracked.mask, measure=step.tracked.mask)

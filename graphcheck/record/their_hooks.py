@@ -12,6 +12,7 @@ import torch
 from graphcheck.errors import GraphcheckError
 from graphcheck.record import torch_api
 from graphcheck.record.save import Save
+from graphcheck.record.signals import cannot_raise
 from graphcheck.record.torch_api import without_torch_function
 from graphcheck.record.values import storage_of
 
@@ -35,6 +36,7 @@ class TheirHooks:
         recorder = self.recorder
 
         @wraps(enter)
+        @cannot_raise
         def __enter__(hooks: Any) -> None:
             if torch.compiler.is_compiling() or not recorder.watches_this_thread():
                 return enter(hooks)
@@ -64,6 +66,7 @@ class TheirHooks:
             self._check_stand_in(save, tensor)
             return tensor
 
+        torch_api.hide_from_checkpoint(pack, (their_pack, their_unpack))
         torch_api.push_hooks(pack, unpack)
 
     def _check_stand_in(self, save: Save, tensor: torch.Tensor) -> None:
@@ -106,13 +109,20 @@ class TheirHooks:
         @wraps(disable)
         def disable_hooks(message: str, fail_if_non_empty: bool = True) -> None:
             thread = self.recorder.thread
-            if fail_if_non_empty and thread.entered and not thread.their_hooks and not thread.stands_aside:
+            if fail_if_non_empty and self._ours_are_on_top():
                 self.recorder.remark("graphs inside torch.func transforms were left to PyTorch's own checks")
                 torch_api.pop_hooks()
                 thread.stands_aside = True
             return disable(message) if fail_if_non_empty else disable(message, False)
 
         return disable_hooks
+
+    def _ours_are_on_top(self) -> bool:
+        """The engine's threads inherit the hooks of the thread that called backward, but none of our state."""
+        if torch_api.SHOWS_ACTIVE_HOOKS:
+            return torch_api.active_hooks() == (self.saves.pack, self.saves.unpack)
+        thread = self.recorder.thread
+        return self.recorder.watches_this_thread() and not thread.their_hooks and not thread.stands_aside
 
     def _come_back(self, enable: Callable[[], None]) -> Callable[[], None]:
         @wraps(enable)

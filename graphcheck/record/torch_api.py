@@ -32,6 +32,9 @@ without_torch_function = _require("torch._C.DisableTorchFunction")
 without_torch_dispatch = _require("torch._C._DisableTorchDispatch")
 without_autograd = _require("torch._C._AutoDispatchBelowAutograd")
 transforms_active = _require("torch._C._are_functorch_transforms_active")
+is_tracing = _require("torch._C._is_tracing")
+get_tracer = _require("torch._C._get_tracing_state")
+set_tracer = _require("torch._C._set_tracing_state")
 has_storage = _require("torch._C._has_storage")
 current_node = _require("torch._C._current_autograd_node")
 next_sequence_number = _require("torch._C._autograd._get_sequence_nr")
@@ -47,6 +50,9 @@ set_frame_compiler = _require("torch._C._dynamo.eval_frame.set_eval_frame")
 SavedTensor = _require("torch._C._autograd.SavedTensor")
 _FunctionBase = _require("torch._C._FunctionBase")
 _register_builtin = _require("torch.jit._builtins._register_builtin")
+
+# It takes our mode off the stack, calls it, and puts it back.
+MODE_DISPATCHER = torch.overrides.handle_torch_function.__code__
 
 # Up to 2.13 Function.apply is Python that ends in super().apply, which even an alias bound earlier reaches.
 APPLY_CALLS_SUPER = isinstance(vars(torch.autograd.Function)["apply"], classmethod)
@@ -87,6 +93,8 @@ PATCHES: dict[str, tuple[Any, str]] = {
 
 # In 2.6 a slot does not tell what was packed into it, so a hook on one slot cannot be chained to ours.
 SLOTS_SHOW_CONTENT = hasattr(SavedTensor, "data")
+# In 2.6 there is no way to ask which saved-tensor hooks are in force.
+SHOWS_ACTIVE_HOOKS = hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks")
 # In 2.6 collectives go past function modes, and raise no version counter either.
 COLLECTIVES_REACH_MODES = hasattr(getattr(torch.distributed, "distributed_c10d", None), "handle_torch_function")
 # In 2.6 dynamo skips a code object; later releases take a strategy for the frame and its callees.
@@ -165,9 +173,13 @@ def will_execute(node: Any) -> bool:
 
 
 def active_hooks() -> tuple[Any, Any] | None:
-    """The pack and unpack hooks in force. Torch 2.6 does not tell."""
-    top = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
-    return top(False) if top else None
+    """The pack and unpack hooks in force, where this torch tells."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) if SHOWS_ACTIVE_HOOKS else None
+
+
+def hide_from_checkpoint(pack: Any, their_hooks: tuple[Any, Any] | None) -> None:
+    """From 2.16, selective checkpointing refuses the user's hooks. It looks past ours, to theirs, if so marked."""
+    pack._checkpoint_internal, pack._user_hooks = True, their_hooks
 
 
 def slot_names(node: Any) -> list[str]:

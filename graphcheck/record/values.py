@@ -44,6 +44,13 @@ class Region(NamedTuple):
         length = last + 1 if all(self.shape) else 0
         return range(self.offset * self.dtype.itemsize, (self.offset + length) * self.dtype.itemsize)
 
+    def rows(self, index: int | slice) -> Region:
+        """Where `tensor[index]` lies, worked out without an op that a dispatch mode would count."""
+        chosen = range(self.shape[0])[index]
+        rows = chosen if isinstance(chosen, range) else range(chosen, chosen + 1)
+        shape, stride = (len(rows), *self.shape[1:]), (self.stride[0] * rows.step, *self.stride[1:])
+        return Region(self.offset + rows.start * self.stride[0], shape, stride, self.dtype)
+
     def contains(self, other: Region) -> bool:
         return self.bytes.start <= other.bytes.start and other.bytes.stop <= self.bytes.stop
 

@@ -103,12 +103,12 @@ class Writes:
     def _overlapped(self, saves: list[Save], op: Op, tensor: torch.Tensor, args: Args) -> list[Save]:
         if op.name == "data.__set__":  # it moves this tensor alone; aliases keep the old values
             return [save for save in saves if save.tensor is tensor]
+        region = Region.of(tensor)
         if op.name == "__setitem__" and type(args[1]) in (int, slice) and tensor.dim():
             try:
-                tensor = tensor.detach()[args[1]]
+                region = region.rows(args[1])
             except (IndexError, TypeError, ValueError):  # the write itself will say so
                 return []
-        region = Region.of(tensor)
         return [save for save in saves if not save.exempt and (place := save.place()) and region.overlaps(place[1])]
 
     def _judge_values(self, save: Save, write: Write) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import importlib
 import pkgutil
+from collections.abc import Callable
 from functools import cache
 
 from graphcheck.analysis import Analysis
@@ -29,8 +30,14 @@ def rule_named(name: str) -> Rule:
     return all_rules()[name]
 
 
-def check(analysis: Analysis) -> list[Finding]:
-    found = [finding for rule in all_rules().values() for finding in rule.check(analysis)]
+def check(analysis: Analysis, on_error: Callable[[Exception], None]) -> list[Finding]:
+    """A rule that fails does not take the findings of the others with it."""
+    found: list[Finding] = []
+    for rule in all_rules().values():
+        try:
+            found += rule.check(analysis)
+        except Exception as error:
+            on_error(error)
     kept = [finding for finding in found if not any(_explains(other, finding) for other in found)]
     return sorted(kept, key=lambda f: (_SEVERITIES.index(f.severity), f.raised is None, f.blame[:2], (f.use or ())[:2]))
 
