@@ -1,5 +1,8 @@
 PYTHON ?= python3
 BIN = .venv/bin
+# These run a second time with backward on a thread of its own, as it is on a GPU.
+ON_ENGINE_THREAD = tests/test_cases.py tests/test_coexistence.py tests/test_silent_writes.py \
+	-k '(hook or checkpoint or recompute or custom or vjp or transform) and not command'
 
 .PHONY: demo test lint docs cost accuracy test-torch-versions
 
@@ -9,6 +12,7 @@ demo: .venv/ready
 
 test: lint .venv/frameworks-ready
 	$(BIN)/pytest --numprocesses auto --dist worksteal
+	$(BIN)/pytest --numprocesses auto --dist worksteal -p tests.engine_thread $(ON_ENGINE_THREAD)
 
 lint: .venv/frameworks-ready
 	$(BIN)/ruff check
@@ -40,6 +44,7 @@ test-torch-%:
 	$(BIN)/pip install -q -r requirements/base.txt -e .
 	touch $@
 
-.venv/frameworks-ready: .venv/ready requirements/tools.txt requirements/frameworks.txt
+.venv/frameworks-ready: .venv/ready requirements/tools.txt requirements/frameworks.txt requirements/colab.txt
 	$(BIN)/pip install -q -r requirements/base.txt -r requirements/tools.txt -r requirements/frameworks.txt
+	$(BIN)/pip install -q --upgrade --no-deps --target .venv/colab -r requirements/colab.txt
 	touch $@

@@ -11,7 +11,7 @@ from typing import Any, ParamSpec, TypeVar
 from graphcheck import fixes
 from graphcheck.errors import GraphcheckError
 from graphcheck.findings import Finding, Result
-from graphcheck.report import terminal
+from graphcheck.report import error_notes, terminal
 from graphcheck.selection import Names, Selection
 from graphcheck.session import LOCATING_RULE, Session, ended_by, text_of
 from graphcheck.trace import Backward, Event
@@ -61,8 +61,8 @@ class Report:
         found = [f for f in fixes.suggest(self._session.result()).findings if f.raised and f.raised in text]
         recent = [call.site for call in self._session.analysis.history.recent if isinstance(call, Backward)][-1:]
         found = [finding for finding in found if finding.sites[1] in recent] or found
-        if found and not any(note.startswith("\ngraphcheck") for note in getattr(error, "__notes__", ())):
-            error.add_note("\ngraphcheck found the cause:\n" + terminal.plain(terminal.findings(found)).rstrip())
+        if found:
+            error_notes.attach(error, terminal.plain(terminal.findings(found)).rstrip())
 
 
 def watch(*, select: Names = None, ignore: Names = None) -> AbstractContextManager[Report]:
@@ -93,8 +93,11 @@ def watching(
         report._ending = {"outcome": "crashed", "ending": f"the block raised {type(error).__name__}"}
         report._explain(error)
         raise
+    except KeyboardInterrupt:
+        report._ending = {"outcome": "stopped", "ending": "interrupted", "interrupted": True}
+        raise
     report._ending = {"ending": "the block finished"}
-    if fault := session.analysis.history.fault:
+    if fault := session.result().fault:
         raise GraphcheckError(f"could not check: {fault}")
 
 

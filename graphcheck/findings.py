@@ -80,6 +80,7 @@ class Result:
     steps: dict[str, int] = field(default_factory=dict)
     outcome: Outcome = "finished"
     ending: str | None = None  # how it ended, in words, where the outcome does not say it all
+    interrupted: bool = False  # from outside, before it had seen what it was to see
     suppressed: tuple[Finding, ...] = ()
     lagging: tuple[str, ...] = ()  # optimizers that fell short of the steps asked for
     remarks: tuple[str, ...] = ()
@@ -92,4 +93,8 @@ class Result:
     def status(self) -> int:
         if any(finding.fails for finding in self.findings):
             return 1
-        return 2 if self.fault or not self.backwards or self.outcome in ("crashed", "timeout") else 0
+        return 2 if self.fault or not self.backwards or self.was_cut_off else 0
+
+    @property
+    def was_cut_off(self) -> bool:
+        return self.interrupted or self.outcome in ("crashed", "timeout")

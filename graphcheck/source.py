@@ -20,7 +20,8 @@ def line(file: str, number: int) -> str:
 def shown_path(file: str) -> str:
     """Relative to the working directory, if it lies below that. A notebook's cell is named as in its tracebacks."""
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    if shell and (cell := shell.compile.format_code_name(file)):
+    # Before IPython 8, as on Colab, a traceback shows the file's own name.
+    if shell and hasattr(shell.compile, "format_code_name") and (cell := shell.compile.format_code_name(file)):
         return " ".join(cell)
     if not os.path.isabs(file):
         return file

@@ -1,7 +1,7 @@
 """confined.py FEATURES FOLDER COMMAND...: run a command that can delete only below FOLDER, or run nothing.
 
 Tests of clean-up code go through this, as a fault there would delete real files. FEATURES names what the command's
-kernel seems to have, of `mount` and `landlock`.
+kernel seems to have, of `mount` and `landlock`; `-flock` takes file locks away.
 """
 
 import ctypes
@@ -11,6 +11,7 @@ import struct
 import sys
 
 CANNOT_CONFINE = 77
+LANDLOCK_CREATE_RULESET, FLOCK = 444, {"x86_64": 73, "aarch64": 32}
 libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -46,10 +47,10 @@ def by_read_only_mounts(folder):
     os.chdir(cwd)
 
 
-def hide_landlock():
+def hide(system_call):
     """A seccomp filter answers as a kernel without it does."""
     load_number, jump_if_equal, give, with_errno, allow = 0x20, 0x15, 0x06, 0x50000, 0x7FFF0000
-    steps = [(load_number, 0, 0, 0), (jump_if_equal, 0, 1, 444), (give, 0, 0, with_errno | errno.ENOSYS)]
+    steps = [(load_number, 0, 0, 0), (jump_if_equal, 0, 1, system_call), (give, 0, 0, with_errno | errno.ENOSYS)]
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in [*steps, (give, 0, 0, allow)]))
     call(libc.prctl, 22, 2, struct.pack("HP", len(steps) + 1, ctypes.addressof(code)), 0, 0)
 
@@ -57,7 +58,12 @@ def hide_landlock():
 if __name__ == "__main__":
     features, folder, *command = sys.argv[1:]
     call(libc.prctl, 38, 1, 0, 0, 0)  # no new privileges, which Landlock and seccomp ask for
-    (by_read_only_mounts if "mount" in features else by_landlock)(folder)
+    if "mount" not in features:
+        by_landlock(folder)
+    elif folder != "/":
+        by_read_only_mounts(folder)
     if "landlock" not in features:
-        hide_landlock()
+        hide(LANDLOCK_CREATE_RULESET)
+    if "-flock" in features:
+        hide(FLOCK[os.uname().machine])
     os.execvp(command[0], command)

@@ -1,8 +1,10 @@
 """`%%graphcheck`, in a real kernel."""
 
+import os
 import re
 import sys
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import pytest
 from jupyter_client.kernelspec import KernelSpec
@@ -47,13 +49,18 @@ class Cell:
     streams: dict = field(default_factory=lambda: {"stdout": "", "stderr": ""})
 
 
-@pytest.fixture(scope="module")
-def kernel(tmp_path_factory):
+@pytest.fixture(scope="module", params=["current", "colab"])
+def kernel(request, tmp_path_factory):
+    colab = Path(sys.prefix, "colab")  # the Makefile installs requirements/colab.txt there
+    if request.param == "colab" and not colab.exists():
+        pytest.skip("needs the IPython that Colab has")
     folder = tmp_path_factory.mktemp("notebook")
     manager = KernelManager(connection_file=str(folder / "kernel.json"))
     manager._kernel_spec = KernelSpec(argv=[sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"])
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("IPYTHONDIR", str(folder))
+        if request.param == "colab":
+            patch.setenv("PYTHONPATH", str(colab), prepend=os.pathsep)
         manager.start_kernel(cwd=str(folder))
     client = manager.client()
     client.start_channels()
@@ -106,10 +113,12 @@ def test_a_conflict_fails_the_cell_and_is_diagnosed_once(run):
 def test_lines_are_numbered_as_in_the_editor(run, blank_lines):
     cell = run("\n" * blank_lines + CONFLICT)
 
-    assert f"--> Cell In[{cell.number}]:{5 + blank_lines}:1" in cell.text
     assert f"{5 + blank_lines} | critic_opt.step()" in cell.text
-    assert f"Cell In[{cell.number}], line {6 + blank_lines}" in cell.traceback
-    assert "ipykernel_" not in cell.text + cell.html
+    (name,) = re.findall(rf"--> (.*):{5 + blank_lines}:1", cell.text)
+    assert name in cell.traceback and f"-> {6 + blank_lines} value.sum().backward()" in cell.traceback
+    if run("import IPython; IPython.version_info >= (8,)").value == "True":
+        assert name == f"Cell In[{cell.number}]"
+        assert "ipykernel_" not in cell.text + cell.html
 
 
 @pytest.mark.parametrize(
@@ -198,6 +207,14 @@ def test_a_report_from_watch_displays_the_same_way(run):
 
     assert "no findings" in cell.html
     assert "<svg" in cell.html
+
+
+def test_the_diagnosis_of_watch_is_shown_once_with_the_error(run):
+    body = "".join(f"    {line}\n" for line in CONFLICT.splitlines()[2:])
+    for _ in range(2):
+        cell = run(f"import graphcheck\nwith graphcheck.watch():\n{body}")
+        assert cell.status == "error"
+        assert (cell.traceback + cell.streams["stderr"]).count("error[step-before-backward]") == 1
 
 
 def test_source_stays_text(run):

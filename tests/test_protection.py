@@ -13,10 +13,13 @@ from pathlib import Path
 
 import pytest
 
-from graphcheck.runner import protection
+from graphcheck.runner.dry_run import _level
+from graphcheck.runner.protection import landlock
+from graphcheck.runner.protection import lifecycle as protection
+from tests.sandbox import CONFINED, can_confine
 
 REPOSITORY = Path(__file__).parents[1]
-both_levels = pytest.mark.parametrize("use_landlock", [False, True], ids=["python", "landlock"])
+each_level = pytest.mark.parametrize("kernel", ["neither", "landlock", "mount+landlock"])
 
 
 class Project:
@@ -29,7 +32,7 @@ class Project:
         self.write("../outside/kept.txt", "kept")
         (self.folder / "shortcut").symlink_to("../outside")
         # Early imports bind the original functions, as a .pth file's would.
-        startup = "import glob, pathlib, tarfile, tempfile; from graphcheck.runner.protection import install; install()"
+        startup = f"import glob, pathlib, tarfile, tempfile; from {protection.__name__} import install; install()"
         self.write("../site/sitecustomize.py", startup)
 
     def write(self, name, text):
@@ -43,9 +46,12 @@ class Project:
             for path in self.root.rglob("*")
         }
 
-    def launch(self, argv, *, use_landlock=True, writable=(), exit_code=0):
+    def launch(self, argv, *, kernel="landlock", writable=(), exit_code=0):
         scratch = Path(self.cleanup.enter_context(tempfile.TemporaryDirectory()))
-        added = protection.prepare(scratch, writable, use_landlock=use_landlock)
+        added = protection.prepare(scratch, writable, [self.folder])
+        if not can_confine(kernel):
+            pytest.skip(f"this kernel cannot stand in for one with {kernel}")
+        argv = [sys.executable, CONFINED, kernel, "/", *protection.command(argv)]
         search_path = os.pathsep.join([str(self.root / "site"), str(REPOSITORY)])
         environment = {**os.environ, **self.environment, **added, "PYTHONPATH": search_path}
         self.result = subprocess.run(argv, cwd=self.folder, env=environment, capture_output=True, text=True)
@@ -65,12 +71,6 @@ class Project:
 def project(tmp_path):
     with ExitStack() as cleanup:
         yield Project(tmp_path.resolve(), cleanup)
-
-
-@pytest.fixture
-def landlock(project):
-    if not project.launch(protection.command(["true"])).kernel_enforced:
-        pytest.skip("this kernel has no Landlock")
 
 
 # Each line prints its value or its error, and a plain run on the real files is the reference.
@@ -151,18 +151,18 @@ FILE_OPERATIONS = """
 """
 
 
-@both_levels
-def test_file_operations_behave_as_on_real_files(project, use_landlock):
+@each_level
+def test_file_operations_behave_as_on_real_files(project, kernel):
     with closing(sqlite3.connect(project.folder / "runs.db")) as database:
         database.executescript("create table runs (x); insert into runs values (1)")
-    project.dry_run(FILE_OPERATIONS, use_landlock=use_landlock)
+    project.dry_run(FILE_OPERATIONS, kernel=kernel)
     plain = subprocess.run([sys.executable, "-B", "train.py"], cwd=project.folder, capture_output=True, text=True)
     assert plain.returncode == 0, plain.stderr
     assert project.result.stdout.splitlines() == plain.stdout.splitlines()
 
 
-@both_levels
-def test_a_killed_run_changes_nothing_and_is_summarized(project, use_landlock):
+@each_level
+def test_a_killed_run_changes_nothing_and_is_summarized(project, kernel):
     script = """
         import os, shutil, signal
         shutil.rmtree("logs")
@@ -173,13 +173,13 @@ def test_a_killed_run_changes_nothing_and_is_summarized(project, use_landlock):
         open("last.pt", "wb", buffering=0).write(b"half a checkpoint")
         os.kill(os.getpid(), signal.SIGKILL)
     """
-    summary = project.dry_run(script, use_landlock=use_landlock, exit_code=-signal.SIGKILL)
+    summary = project.dry_run(script, kernel=kernel, exit_code=-signal.SIGKILL)
     expected = ("outside/kept.txt", "project/last.pt", "project/logs", "project/out")
     assert summary.held_back == tuple(str(project.root / name) for name in expected)
 
 
-@both_levels
-def test_only_writable_folders_change(project, use_landlock):
+@each_level
+def test_only_writable_folders_change(project, kernel):
     project.write(
         "train.py",
         """
@@ -196,7 +196,7 @@ def test_only_writable_folders_change(project, use_landlock):
         """,
     )
     data, made = project.folder / "data", project.folder / "made"
-    project.launch([sys.executable, "train.py"], use_landlock=use_landlock, writable=[data, made])
+    project.launch([sys.executable, "train.py"], kernel=kernel, writable=[data, made])
     assert {path.name: path.read_text() for path in [*data.iterdir(), *made.iterdir()]} == {
         "set": "downloaded",
         "notes.txt": "real notes.txt",
@@ -226,27 +226,44 @@ def test_commands_outside_the_overlay_are_named(project):
         subprocess.run([sys.executable, "-c", "pass"])
         subprocess.run([sys.executable, "-IB", "-c", "pass"])
     """
-    summary = project.dry_run(script, use_landlock=False)
-    assert summary.commands == ("echo one", "echo 'two words'", f"{sys.executable} -IB -c pass")
-    assert not summary.kernel_enforced
+    summary = project.dry_run(script, kernel="neither")
+    assert [ran.line for ran in summary.commands] == ["echo one", "echo 'two words'", f"{sys.executable} -IB -c pass"]
+    assert not summary.landlock
 
 
-def test_landlock_stops_shell_commands(project, landlock):
-    assert project.dry_run("import os; assert os.system('rm last.pt')").kernel_enforced
+def test_landlock_stops_shell_commands(project):
+    assert project.dry_run("import os; assert os.system('rm last.pt')").landlock
 
 
-def test_landlock_binds_launchers_that_skip_our_python_code(project, landlock):
+def test_landlock_binds_launchers_that_skip_our_python_code(project):
     before = project.snapshot()
-    project.launch(protection.command(["sh", "-c", "echo x > last.pt; mv logs gone; rm log.txt"]), exit_code=1)
-    project.launch(
-        protection.command([sys.executable, "-I", "-c", "import os; os.truncate('last.pt', 0)"]), exit_code=1
-    )
+    project.launch(["sh", "-c", "echo x > last.pt; mv logs gone; rm log.txt"], exit_code=1)
+    project.launch([sys.executable, "-I", "-c", "import os; os.truncate('last.pt', 0)"], exit_code=1)
     assert "PermissionError" in project.result.stderr
     assert project.snapshot() == before
 
 
-def test_a_missing_launcher_is_reported(project, landlock):
-    project.launch(protection.command(["./missing"]), exit_code=127)
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_early_landlock_stops_all_but_truncation(project, monkeypatch, version):
+    """The kernel behaves as an early one does when it is asked only for the rights that those know."""
+    launcher = protection.command([])
+    launcher[-1] = launcher[-1].replace(
+        "main(", f"sys.modules[{landlock.__name__!r}].version = lambda: {version}; main("
+    )
+    monkeypatch.setattr(protection, "command", lambda argv: [*launcher, *argv])
+    with closing(sqlite3.connect(project.folder / "runs.db")) as database:
+        database.executescript("create table runs (x); insert into runs values (1)")
+    summary = project.dry_run("import os; assert os.system('rm last.pt') and os.system('echo > log.txt')")
+    assert summary.landlock == version
+    assert "lets a native program truncate a file" in _level(summary)
+    # Version 1 forbids every move between folders, even inside the scratch folder.
+    project.dry_run(FILE_OPERATIONS.replace('put("twin", "#", "a"), ', ""))
+    plain = subprocess.run([sys.executable, "-B", "train.py"], cwd=project.folder, capture_output=True, text=True)
+    assert project.result.stdout.splitlines() == plain.stdout.splitlines()
+
+
+def test_a_missing_launcher_is_reported(project):
+    project.launch(["./missing"], exit_code=127)
     assert project.result.stderr == "graphcheck: cannot run ./missing: No such file or directory\n"
 
 
@@ -261,8 +278,8 @@ def require(*libraries):
         pytest.skip(f"needs {', '.join(missing)}")
 
 
-@both_levels
-def test_torch_reads_back_what_it_wrote(project, use_landlock):
+@each_level
+def test_torch_reads_back_what_it_wrote(project, kernel):
     script = """
         import multiprocessing, os, torch, torch.distributed as dist
 
@@ -300,11 +317,11 @@ def test_torch_reads_back_what_it_wrote(project, use_landlock):
             other.join()
             assert open("log.txt").read() == "real log.txt++"
     """
-    assert str(project.folder / "last.pt") in project.dry_run(script, use_landlock=use_landlock).held_back
+    assert str(project.folder / "last.pt") in project.dry_run(script, kernel=kernel).held_back
 
 
-@both_levels
-def test_array_libraries_read_back_what_they_wrote(project, use_landlock):
+@each_level
+def test_array_libraries_read_back_what_they_wrote(project, kernel):
     require("h5py", "PIL", "safetensors", "tokenizers")
     script = """
         import h5py, numpy as np, safetensors.numpy, tokenizers
@@ -329,7 +346,7 @@ def test_array_libraries_read_back_what_they_wrote(project, use_landlock):
         tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0})).save("tokenizer.json")
         assert tokenizers.Tokenizer.from_file("tokenizer.json").get_vocab() == {"a": 0}
     """
-    assert len(project.dry_run(script, use_landlock=use_landlock).held_back) == 6
+    assert len(project.dry_run(script, kernel=kernel).held_back) == 6
 
 
 def test_frameworks_save_rotate_and_resume(project):

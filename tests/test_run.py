@@ -222,6 +222,18 @@ def test_an_interrupted_run_reports_what_it_saw_and_leaves_no_process(project, n
         assert "error[inplace-overwrite]" in err and "interrupted" in err
 
 
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_run_that_was_cut_off_is_not_clean(project, tmp_path, number):
+    project(CORRECT + "import time; step(); print('ready'); time.sleep(600)")
+    heed_interrupts = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command("run", "train.py"), preexec_fn=heed_interrupts, **pipes) as run:
+        assert run.stdout.readline() == "ready\n"
+        run.send_signal(number)
+        assert run.stderr.read().endswith("could not check: interrupted after opt 1 step\n")
+    assert run.returncode == 2
+
+
 def is_alive(process):
     try:
         return process.status() != psutil.STATUS_ZOMBIE

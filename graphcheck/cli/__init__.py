@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 import sys
 import traceback
 from typing import Any
@@ -21,6 +22,9 @@ class _Group(click.Group):
         try:
             if sys.platform == "win32" and {"run", "fix"} & set(sys.argv[1:2]):
                 raise GraphcheckError("dry runs need Linux or macOS; on Windows, use WSL or graphcheck.watch()")
+            for name in ("SIGTERM", "SIGHUP"):  # a cancelled CI job, or a closed terminal, ends it as Ctrl-C does
+                if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
+                    signal.signal(getattr(signal, name), signal.default_int_handler)
             return super().invoke(context)
         except (click.ClickException, click.exceptions.Exit):
             raise

@@ -38,7 +38,7 @@ def fix(applies: bool, allow_changed: bool, pick: int, **options: Any) -> None:
     result = suggest(result, diffs=False)
     terminal.write(terminal.report(result, verbose=request.verbose), sys.stderr)
     request.write_files(result, repair={"verdict": "none", "diff": ""})
-    if result.status != 1 or result.ending == "interrupted":
+    if result.status != 1 or result.interrupted:
         sys.exit(result.status)
 
     repair = search(request.launch, result, request.selection.apply, say)

@@ -85,6 +85,7 @@ class Request:
             timeout=self.timeout or (None if self.to_end else DEFAULT_TIMEOUT),
             protect=not self.allow_writes,
             writable=[folder.resolve() for folder in self.writable],
+            projects=[Path(), self.target.folder],
             while_waiting=_Heartbeat(trains_for_long=self.to_end),
         )
 

@@ -125,7 +125,12 @@ class Trials:
         command = (shutil.which("env") or "/usr/bin/env", *variables, *self._launch.command)
         with open(os.devnull, "wb") as output:
             yield Launch(
-                command=command, settings=settings, timeout=self._launch.timeout, output=output, while_waiting=follow
+                command=command,
+                settings=settings,
+                timeout=self._launch.timeout,
+                projects=self._launch.projects,
+                output=output,
+                while_waiting=follow,
             )
 
 

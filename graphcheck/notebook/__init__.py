@@ -17,7 +17,7 @@ from graphcheck.api import Report, watching
 from graphcheck.errors import GraphcheckError
 from graphcheck.findings import Result
 from graphcheck.notebook.brake import Brake
-from graphcheck.report import html, terminal
+from graphcheck.report import error_notes, html, terminal
 from graphcheck.selection import Selection
 from graphcheck.trace import Event
 
@@ -62,11 +62,11 @@ class _Magic:
             if brake.stopped_at:
                 ending = {"outcome": "stopped", "ending": None, "lagging": tuple(history.short_of(options.steps))}
         except KeyboardInterrupt:
-            ending = {"outcome": "stopped", "ending": "interrupted"}
+            ending = {"outcome": "stopped", "ending": "interrupted", "interrupted": True}
             raise
         except BaseException as error:
             ending = {"outcome": "crashed", "ending": f"the cell raised {type(error).__name__}"}
-            _drop_diagnosis(error)
+            error_notes.drop(error)  # the report shows it, so the traceback need not
             raise
         finally:
             self._show(replace(report._result(), **ending), options.graph, brake.stopped_at)
@@ -121,12 +121,3 @@ def _parse(line: str) -> argparse.Namespace:
     if options.steps < 1:
         parser.error("--steps must be at least 1")
     return options
-
-
-def _drop_diagnosis(error: BaseException) -> None:
-    """The report shows it, so the traceback need not."""
-    chain = [error]
-    for link in chain:
-        if hasattr(link, "__notes__"):
-            link.__notes__ = [note for note in link.__notes__ if not note.startswith("\ngraphcheck")]
-        chain += [cause for cause in (link.__cause__, link.__context__) if cause and cause not in chain]

@@ -15,7 +15,7 @@ def headline(result: Result) -> str:
     found = ", ".join(phrases.plural(count, severity) for severity, count in severities.items())
     ending = result.ending or {"finished": "the script finished", "crashed": "the script crashed"}.get(result.outcome)
     if result.status == 2:
-        reason = "graphcheck failed" if result.fault else ending if result.outcome in ("crashed", "timeout") else None
+        reason = "graphcheck failed" if result.fault else ending if result.was_cut_off else None
         seen = f"after {_extent(result)}" if result.backwards else "before any backward was seen"
         text = f"could not check: {reason} {seen}" if reason else "could not check: no backward was seen"
         return f"{text}; {found}" if found else text

@@ -14,10 +14,11 @@ from contextlib import suppress
 from types import ModuleType
 from typing import NoReturn
 
-from graphcheck.runner import compilation, protection, tracebacks
+from graphcheck.runner import compilation, tracebacks
 from graphcheck.runner.channel import Channel
 from graphcheck.runner.imports import when_imported
-from graphcheck.runner.settings import Settings
+from graphcheck.runner.protection import lifecycle as protection
+from graphcheck.runner.settings import HELPERS_ALLOWED, Settings
 
 
 def start() -> None:
@@ -34,6 +35,8 @@ def start() -> None:
     def adapt(torch: ModuleType) -> None:
         from graphcheck.runner import cpu_fallback
 
+        if not protection.relies_on_patches():  # what the training script starts is a tool, not the training
+            os.environ[HELPERS_ALLOWED] = "1"
         cpu_fallback.install(Once(channel, "remapped"))
         if not settings.compile:
             compilation.switch_off(torch, Once(channel, "uncompiled"))

@@ -5,13 +5,15 @@ from __future__ import annotations
 import os
 import pickle
 import signal
+from collections.abc import Sequence
 from dataclasses import replace
 
 from graphcheck import phrases, source
 from graphcheck.errors import GraphcheckError
 from graphcheck.findings import Finding, Outcome, Result
 from graphcheck.runner.process import Ending, Launch, launched
-from graphcheck.runner.protection import Protection
+from graphcheck.runner.protection import commands, hints, landlock
+from graphcheck.runner.protection.lifecycle import Protection
 from graphcheck.session import ended_by
 
 RAN_ON_CPU = "there is no CUDA device, so what the script put on one ran on the CPU"
@@ -25,12 +27,21 @@ def dry_run(launch: Launch) -> Result:
             raise GraphcheckError(unusable[0].decode())
         result = _merge([pickle.loads(content) for content in channel.received("result")])
         crash = b"\n".join(channel.received("crash")).decode()
-        remarks = [*result.remarks, *_remarks(ending, crash)]
-    outcome, words = _outcome(ending, launch, result)
+        outcome, words = _outcome(ending, launch, result)
+        remarks = [*result.remarks, *_remarks(ending, launch)]
+        if ending.protection:
+            is_explained = any(finding.raised and finding.raised in crash for finding in result.findings)
+            directory = os.fsdecode(next(iter(channel.received("directory")), b"."))
+            if outcome == "crashed" and not is_explained and (ending.status or 0) > 0:
+                hint = hints.for_crash(ending.protection, crash, directory)
+            else:
+                hint = hints.for_commands(ending.protection)
+            remarks += [hint] if hint else []
     lagging = result.lagging if outcome == "stopped" and words is None else ()
     if outcome == "finished":
         lagging = tuple(row.optimizer.name for row in result.training if not row.steps)
     result = replace(result, outcome=outcome, ending=words, lagging=lagging, remarks=tuple(remarks))
+    result = replace(result, interrupted=ending.how == "interrupted")
     return ended_by(result, crash if outcome == "crashed" else None)
 
 
@@ -72,7 +83,7 @@ def _merge(results: list[tuple[int | None, Result]]) -> Result:
     )
 
 
-def _remarks(ending: Ending, crash: str) -> list[str]:
+def _remarks(ending: Ending, launch: Launch) -> list[str]:
     remarks = []
     if ending.channel.senders("remapped"):
         remarks.append(RAN_ON_CPU)
@@ -82,21 +93,26 @@ def _remarks(ending: Ending, crash: str) -> list[str]:
             "not seen (--compile keeps it on)"
         )
     if ending.protection:
-        remarks += _protection_remarks(ending.protection, crash)
+        remarks += _protection_remarks(ending.protection, launch.command)
     return remarks
 
 
-def _protection_remarks(protection: Protection, crash: str) -> list[str]:
-    level = "Python writes redirected, " + (
-        "all others blocked" if protection.kernel_enforced else "others not covered"
-    )
+def _protection_remarks(protection: Protection, command: Sequence[str]) -> list[str]:
     written = set(protection.held_back)
     outermost = [source.shown_path(path) for path in protection.held_back if os.path.dirname(path) not in written]
-    paths = phrases.listed(sorted(outermost, key=os.path.isabs))
+    paths, level = phrases.listed(sorted(outermost, key=os.path.isabs)), _level(protection)
     remarks = [f"held back writes to {paths} ({level})" if paths else f"no writes to hold back ({level})"]
-    if protection.commands and not protection.kernel_enforced:
-        programs = phrases.listed(command.split()[0] for command in protection.commands)
-        remarks.append(f"the script ran {programs}, which may have changed real files")
-    if "Permission denied" in crash or "PermissionError" in crash:
-        remarks.append("if a blocked write caused the crash, allow it with --writable DIR or --allow-writes")
+    programs = [] if commands.is_python(command[0]) else [os.path.basename(command[0])]
+    programs += [ran.line.split()[0] for ran in protection.commands]
+    if programs and not protection.landlock:
+        where = " outside the project" if protection.covered else ""
+        remarks.append(f"the script ran {phrases.listed(programs)}, which may have changed real files{where}")
     return remarks
+
+
+def _level(protection: Protection) -> str:
+    redirected = ["the project's writes"] * bool(protection.covered) + ["Python writes"] * protection.patched
+    others = "all others blocked" if protection.landlock else "others not covered"
+    if 0 < protection.landlock < landlock.REFUSES_TRUNCATION:
+        others += ", except that this kernel lets a native program truncate a file"
+    return f"{' and '.join(redirected) or 'no writes'} redirected, {others}"

@@ -17,8 +17,8 @@ from pathlib import Path
 from graphcheck.errors import GraphcheckError
 from graphcheck.runner import scratch
 from graphcheck.runner.channel import Channel
+from graphcheck.runner.helpers import helper_command
 
-_MAIN = "import sys; sys.path += sys.argv[2:]; from graphcheck.runner.keeper import main; main(sys.argv[1])"
 _TREE_HAS_ENDED = b"ended"
 
 
@@ -28,9 +28,8 @@ class Keeper:
     def __enter__(self) -> Keeper:
         import psutil
 
-        packages = [Path(__file__).parents[2], Path(psutil.__file__).parents[1]]
         self._process = subprocess.Popen(
-            [sys.executable, "-I", "-S", "-B", "-c", _MAIN, tempfile.gettempdir(), *packages],
+            [*helper_command(__name__, psutil), tempfile.gettempdir()],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,

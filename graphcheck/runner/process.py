@@ -16,10 +16,11 @@ from typing import IO, Literal
 
 import psutil
 
-from graphcheck.runner import process_tree, protection
+from graphcheck.runner import process_tree
 from graphcheck.runner.channel import VARIABLE, Channel
 from graphcheck.runner.keeper import Keeper
-from graphcheck.runner.settings import Settings
+from graphcheck.runner.protection import lifecycle as protection
+from graphcheck.runner.settings import HELPERS_ALLOWED, Settings
 
 _POLL_SECONDS = 0.02
 # A parked rank blocks the others in their next collective, so they are not waited for any longer than this.
@@ -33,6 +34,7 @@ class Launch:
     timeout: float | None
     protect: bool = True
     writable: Sequence[Path] = ()
+    projects: Sequence[Path] = ()  # the folders in which even native programs should see their writes
     output: IO[bytes] | None = None  # takes stdout and stderr, and closes stdin; otherwise the script has ours
     while_waiting: Callable[[float, Channel], None] = lambda seconds, channel: None
 
@@ -66,6 +68,7 @@ def launched(launch: Launch) -> Iterator[Ending]:
 def _start(launch: Launch, scratch: Path, channel: Channel) -> subprocess.Popen[bytes]:
     environment, command = dict(os.environ), list(launch.command)
     environment[VARIABLE] = str(channel.folder)
+    environment.pop(HELPERS_ALLOWED, None)
     for name, ours, separator in (
         ("PYTHONPATH", str(Path(__file__).with_name("startup")), os.pathsep),
         ("PYTHONWARNINGS", "ignore:resource_tracker:UserWarning", ","),
@@ -73,7 +76,7 @@ def _start(launch: Launch, scratch: Path, channel: Channel) -> subprocess.Popen[
     ):
         environment[name] = separator.join(filter(None, [ours, environment.get(name)]))
     if launch.protect:
-        environment |= protection.prepare(scratch, launch.writable)
+        environment |= protection.prepare(scratch, launch.writable, launch.projects)
         command = protection.command(command)
     stdin = subprocess.DEVNULL if launch.output else None
     # In a session of its own it can still read the terminal, but Ctrl-C comes to us and not to its handlers.
@@ -88,6 +91,8 @@ def _wait(
     started, first_parked = time.monotonic(), None
     while child.poll() is None and not interrupted.is_set():
         seconds = time.monotonic() - started
+        if channel.senders("unusable"):
+            return "parked"
         if parked := channel.senders("parked"):
             first_parked = first_parked or seconds
             running = [pid for pid in channel.senders("training") - parked if psutil.pid_exists(pid)]

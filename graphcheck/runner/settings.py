@@ -8,6 +8,9 @@ from typing import Any
 
 from graphcheck.runner.channel import Channel
 
+# Once set, sitecustomize lets a Python that is too old for us run, as any other command would.
+HELPERS_ALLOWED = "GRAPHCHECK_HELPERS_ALLOWED"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from graphcheck.errors import GraphcheckError
+from graphcheck.runner.protection import commands
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Target:
         program = shutil.which(words[0], path=str(Path(sys.executable).parent)) or shutil.which(words[0])
         if program is None:
             raise GraphcheckError(f"there is no command named {words[0]!r}, or it is not executable")
+        if commands.is_python(program) and (option := commands.option_that_skips_sitecustomize(words[1:])):
+            raise GraphcheckError(f"with {option}, Python would not load graphcheck; leave that option out")
         return cls((program, *words[1:]))
 
     @classmethod

@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 import sys
 import warnings
+from contextlib import suppress
 from types import FrameType, TracebackType
 from typing import Any
 
+from graphcheck.errors import chain_of
 from graphcheck.runner.channel import Channel
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -17,11 +19,12 @@ def install(channel: Channel) -> None:
     show = sys.excepthook
 
     def excepthook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        chain = [error.with_traceback(trace)]
+        chain = chain_of(error.with_traceback(trace))
         for link in chain:
             link.__traceback__ = _without_ours(link.__traceback__)
-            chain += [cause for cause in (link.__cause__, link.__context__) if cause and cause not in chain]
         text = "\n".join(f"{type(link).__name__}: {link}" for link in chain)
+        with suppress(OSError):
+            channel.send("directory", os.fsencode(os.getcwd()))
         channel.send("crash", text.encode(errors="replace"))
         show(kind, error, error.__traceback__)
 

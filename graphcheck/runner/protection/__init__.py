@@ -1,9 +1,5 @@
-"""Keep a dry run from changing the user's files, while the script still reads back what it wrote.
+"""Keeps a dry run from changing the user's files, while the script still reads back what it wrote.
 
-Writes made through Python go to a scratch folder. Where the kernel has Landlock, all other writes fail. Real files are
-never touched, so there is nothing to restore after a crash or a kill.
+Three layers do it. A mount holds back every write to the project, where the kernel allows one. Patches hold back
+Python's writes elsewhere. Landlock refuses the rest. Real files are never touched, so there is nothing to restore.
 """
-
-from .lifecycle import Protection, command, install, prepare, summarize
-
-__all__ = ["Protection", "command", "install", "prepare", "summarize"]

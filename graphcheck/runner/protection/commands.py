@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import _io
 import functools
+import json
 import os
 import posix
 import re
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from ..imports import when_imported
 from .overlay import Overlay
@@ -20,38 +22,65 @@ _PYTHON = r"python[\d.]*t?"
 _SKIPS_SITECUSTOMIZE = r"-[bBdiOPqsuv]*[IES][a-zA-Z]*"
 
 
+class Command(NamedTuple):
+    line: str
+    directory: str
+    failed: bool = False
+
+
 def install(overlay: Overlay, log: str, variable: str) -> None:
     """Append to `log` each command but a Python that inherits `variable`, and so protects itself."""
 
-    def note(command: Any, environment: Mapping[Any, Any] | None = None) -> None:
+    def write(command: Command) -> None:
+        with _io.open(log, "ab", buffering=0) as file:
+            file.write(json.dumps(command).encode() + b"\n")
+
+    def note(command: Any, environment: Mapping[Any, Any] | None = None, directory: Any = None) -> Command | None:
         is_line = isinstance(command, str | bytes | os.PathLike)
         words = [os.fsdecode(word) for word in ([command] if is_line else command)]
-        if not (_runs_sitecustomize(words) and variable in (os.environ if environment is None else environment)):
-            with _io.open(log, "ab", buffering=0) as file:
-                file.write(os.fsencode(words[0] if is_line else shlex.join(words)) + b"\0")
+        line = (words[0] if is_line else shlex.join(words)).strip()
+        if not line or (runs_sitecustomize(words) and variable in (os.environ if environment is None else environment)):
+            return None
+        try:
+            noted = Command(line, os.path.abspath(os.fsdecode(directory or ".")))
+        except FileNotFoundError:  # the working directory was deleted
+            noted = Command(line, "/")
+        write(noted)
+        return noted
 
     def system(command: Any) -> int:
-        note(command)
-        return posix.system(command)
+        noted, status = note(command), posix.system(command)
+        if noted and status:
+            write(noted._replace(failed=True))
+        return status
 
     def launch(name: str, /, path: Any, argv: Any, *environment: Any, **options: Any) -> Any:
         note(argv, environment[0] if environment else options.get("env"))
         return getattr(posix, name)(path, argv, *environment, **options)
 
     def patch_popen(subprocess: Any) -> None:
-        original = subprocess.Popen._execute_child
+        original, original_wait = subprocess.Popen._execute_child, subprocess.Popen.wait
+        running: WeakKeyDictionary[Any, Command] = WeakKeyDictionary()
 
         @functools.wraps(original)
         def execute_child(
             self: Any, args: Any, executable: Any, preexec: Any, close: Any, keep: Any, cwd: Any, env: Any, *rest: Any
         ) -> None:
             args = args if isinstance(args, str | bytes | os.PathLike) else list(args)
-            note(args, env)
+            if noted := note(args, env, cwd):
+                running[self] = noted
             if cwd is not None and not overlay.is_empty():
                 cwd = overlay.locate(overlay.resolve(os.fsdecode(cwd)))
             original(self, args, executable, preexec, close, keep, cwd, env, *rest)
 
-        subprocess.Popen._execute_child = execute_child
+        @functools.wraps(original_wait)
+        def wait(self: Any, timeout: float | None = None) -> int:
+            status: int = original_wait(self, timeout)
+            if (noted := running.pop(self, None)) and status > 0:
+                write(noted._replace(failed=True))
+            return status
+
+        subprocess.Popen._execute_child, subprocess.Popen.wait = execute_child, wait
 
     os.system = Patch(posix.system, system)
     for name in ("execv", "execve", "posix_spawn", "posix_spawnp"):
@@ -59,17 +88,27 @@ def install(overlay: Overlay, log: str, variable: str) -> None:
     when_imported("subprocess", patch_popen)
 
 
-def read(log: Path) -> tuple[str, ...]:
+def read(log: Path) -> tuple[Command, ...]:
     """The distinct commands in `log`, in the order of their first run."""
-    return tuple(dict.fromkeys(os.fsdecode(log.read_bytes()).split("\0")[:-1]))
+    noted = (Command(*json.loads(line)) for line in log.read_bytes().split(b"\n")[:-1])
+    return tuple({command.line: command for command in noted}.values())
 
 
-def _runs_sitecustomize(words: Sequence[str]) -> bool:
-    if not words or not re.fullmatch(_PYTHON, os.path.basename(words[0])):
-        return False
-    for word in words[1:]:
+def is_python(program: str) -> bool:
+    return re.fullmatch(_PYTHON, os.path.basename(program)) is not None
+
+
+def runs_sitecustomize(words: Sequence[str]) -> bool:
+    return bool(words) and is_python(words[0]) and not option_that_skips_sitecustomize(words[1:])
+
+
+def option_that_skips_sitecustomize(arguments: Sequence[str]) -> str | None:
+    words = iter(arguments)
+    for word in words:
         if word in ("-c", "-m") or not word.startswith("-"):
             break
-        if re.fullmatch(_SKIPS_SITECUSTOMIZE, word):
-            return False
-    return True
+        if word in ("-W", "-X"):
+            next(words, None)
+        elif re.fullmatch(_SKIPS_SITECUSTOMIZE, word):
+            return word
+    return None

@@ -8,11 +8,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import commands, landlock, native, patches
-from .overlay import Overlay
+from graphcheck.runner.helpers import helper_command
+from graphcheck.runner.protection import commands, mounts, native, patches
+from graphcheck.runner.protection.commands import Command
+from graphcheck.runner.protection.overlay import Overlay
+from graphcheck.runner.protection.plan import VARIABLE, Plan
 
-_SCRATCH_VARIABLE = "GRAPHCHECK_OVERLAY"
 _COMMAND_LOG = "commands"
+_PATCHED = "patched"
 _SYSTEM_FOLDERS = ("/dev", "/proc")
 _TRACKERS_OFF = {
     "WANDB_MODE": "disabled",
@@ -30,25 +33,37 @@ _BUILD_CACHES = ("TORCH_EXTENSIONS_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACH
 class Protection:
     """What protection did during a run."""
 
-    kernel_enforced: bool
-    held_back: tuple[str, ...]
-    """Absolute paths that the run would have left written, created or deleted."""
-    commands: tuple[str, ...]
-    """Command lines that ran outside the overlay. Only the kernel keeps those from changing files."""
+    landlock: int  # the version that was in force, or 0
+    covered: tuple[str, ...]  # folders under a mount
+    writable: tuple[str, ...]
+    patched: bool  # some Python process redirected its writes
+    held_back: tuple[str, ...]  # absolute paths that the run would have left written, created or deleted
+    unseen: frozenset[str]  # of those, the ones that only Python's file functions could see
+    unseen_folders: frozenset[str]
+    commands: tuple[Command, ...]  # those that ran without the patches
+
+    def is_covered(self, path: Path) -> bool:
+        return any(path.is_relative_to(folder) for folder in self.covered)
+
+    def is_open(self, path: Path) -> bool:
+        """Whether any program could write there, and read it back."""
+        return self.is_covered(path) or any(path.is_relative_to(folder) for folder in self.writable)
 
 
-def prepare(scratch: Path, writable: Sequence[Path], *, use_landlock: bool = True) -> dict[str, str]:
+def prepare(scratch: Path, writable: Sequence[Path], projects: Sequence[Path] = ()) -> dict[str, str]:
     """Lay out `scratch`, create the `writable` folders, and return what to add to the child's environment."""
-    scratch = scratch.resolve()
+    made = [str(folder.resolve()) for folder in writable if not folder.exists()]
     for folder in (scratch / "tmp", scratch / "build", *writable):
         folder.mkdir(parents=True, exist_ok=True)
     caches = _shared_caches()
     folders = [scratch / "tmp", scratch / "build", *writable, *caches.values(), *map(Path, _SYSTEM_FOLDERS)]
-    (scratch / landlock.WRITABLE_LIST).write_bytes(b"\0".join(bytes(folder.resolve()) for folder in folders))
+    projects = [folder.resolve() for folder in projects]
+    wanted = [*filter(None, map(_repository_around, projects)), *projects]
+    plan = Plan([str(folder.resolve()) for folder in folders], made, [*dict.fromkeys(map(str, wanted))], {}, 0)
+    plan.write(scratch)
     (scratch / _COMMAND_LOG).touch()
     return {
-        _SCRATCH_VARIABLE: str(scratch),
-        landlock.PENDING_VARIABLE: str(scratch) if use_landlock else "",
+        VARIABLE: str(scratch),
         "TMPDIR": str(scratch / "tmp"),
         "PYTHONDONTWRITEBYTECODE": "1",  # unlike a cache prefix, this keeps existing bytecode in use
         "HF_HUB_DISABLE_XET": "1",  # Xet downloads in native code, past the overlay
@@ -59,28 +74,47 @@ def prepare(scratch: Path, writable: Sequence[Path], *, use_landlock: bool = Tru
 
 def command(argv: list[str]) -> list[str]:
     """What to launch so that the kernel confines `argv` even if it never runs our Python code."""
-    return [sys.executable, "-I", "-S", "-B", landlock.__file__, *argv] if sys.platform == "linux" else argv
+    return [*helper_command(f"{__package__}.launcher"), *argv] if sys.platform == "linux" else argv
 
 
 def install() -> None:
-    """Protect files from this process, if its environment came from `prepare`."""
-    scratch = os.environ.get(_SCRATCH_VARIABLE)
-    if not scratch or isinstance(os.stat, patches.Patch):
-        return
-    landlock.enforce_if_pending()
-    overlay = Overlay(scratch, landlock.writable_folders(scratch))
-    patches.install(overlay)
-    native.install(overlay)
-    commands.install(overlay, os.path.join(scratch, _COMMAND_LOG), _SCRATCH_VARIABLE)
+    """Patch this process, if its environment came from `prepare`."""
+    if (scratch := os.environ.get(VARIABLE)) and not isinstance(os.stat, patches.Patch):
+        plan = Plan.read(Path(scratch))
+        covered = [folder for folder, identity in plan.covered.items() if mounts.identity(folder) == identity]
+        overlay = Overlay(scratch, [*plan.writable, *covered], plan.made)
+        Path(scratch, _PATCHED).touch()
+        patches.install(overlay)
+        native.install(overlay)
+        commands.install(overlay, os.path.join(scratch, _COMMAND_LOG), VARIABLE)
+
+
+def relies_on_patches() -> bool:
+    """Whether files are to be protected, and a process without our patches could change them."""
+    scratch = os.environ.get(VARIABLE)
+    return scratch is not None and not Plan.read(Path(scratch)).landlock
 
 
 def summarize(scratch: Path) -> Protection:
     """Read what happened from `scratch`, however the run ended."""
+    plan, overlay = Plan.read(scratch), Overlay(str(scratch), [])
+    unseen = overlay.changes()
     return Protection(
-        kernel_enforced=(scratch / landlock.RECEIPT).exists(),
-        held_back=tuple(sorted(Overlay(str(scratch), []).changes())),
+        landlock=plan.landlock,
+        covered=tuple(plan.covered),
+        writable=tuple(plan.writable),
+        patched=(scratch / _PATCHED).exists(),
+        held_back=tuple(sorted({*unseen, *mounts.changes(list(plan.covered), scratch)})),
+        unseen=frozenset(unseen),
+        unseen_folders=frozenset(path for path in unseen if os.path.isdir(overlay.locate(path))),
         commands=commands.read(scratch / _COMMAND_LOG),
     )
+
+
+def _repository_around(folder: Path) -> Path | None:
+    """A script in `src/` may well write to `../runs`. A repository of dotfiles is no project."""
+    root = next((parent for parent in (folder, *folder.parents) if os.path.exists(parent / ".git")), None)
+    return None if root == Path(os.path.expanduser("~")).resolve() else root
 
 
 def _shared_caches() -> dict[str, Path]:

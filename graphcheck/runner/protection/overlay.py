@@ -23,14 +23,19 @@ _MAX_LINKS = 40
 _KERNEL_LINKS = ("/proc", "/dev/fd")  # links below these name open files, and only the kernel can follow them
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _CHUNK = 1 << 20
+_DRAFT = ".graphcheck-draft-"
 
 
 class Overlay:
-    def __init__(self, scratch: str, writable: Sequence[str]) -> None:
+    def __init__(self, scratch: str, writable: Sequence[str], made: Sequence[str] = ()) -> None:
+        """`made` are writable folders that we made. The script does not see one until it makes or fills it."""
         self._scratch = scratch
+        self._made = frozenset(made)
         self._upper = scratch + "/upper"
         self._deleted = scratch + "/deleted"
         self._writable = tuple(folder.rstrip("/") + "/" for folder in writable)
+        for folder in made:
+            _make_folders(self._upper + dirname(folder))  # tells `resolve` to look closely here
         libraries = [dirname(os.__file__), *(entry for entry in sys.path if entry.endswith("-packages"))]
         self._libraries = {folder + "/": self._upper + os.path.realpath(folder) for folder in libraries}
 
@@ -47,7 +52,8 @@ class Overlay:
         return self.is_empty()
 
     def is_exempt(self, path: str) -> bool:
-        return path.startswith(self._writable)
+        """Whether writes go to `path` itself. A writable folder stays, even if it lies in another."""
+        return path.startswith(self._writable) and path + "/" not in self._writable
 
     def path_of(self, location: str) -> str:
         inside = (location + "/").startswith(self._upper + "/")
@@ -92,9 +98,11 @@ class Overlay:
             try:
                 mode = posix.lstat(location).st_mode
             except FileNotFoundError:
-                if any(pending):
+                if not any(pending):
+                    return child
+                if child not in self._made:
                     raise
-                return child
+                mode = stat.S_IFDIR
             if stat.S_ISLNK(mode) and (follow or pending):
                 if (links := links + 1) > _MAX_LINKS:
                     raise _error(errno.ELOOP)
@@ -112,9 +120,9 @@ class Overlay:
         if self.is_exempt(path):
             return path
         copy = self._upper + path
-        if self._is_deleted(path):
-            return copy
         mode = _mode(copy)
+        if self._is_deleted(path) or (path in self._made and not mode and not _names(path)):
+            return copy
         # A folder that is in both trees is in `upper` only to hold its changed files.
         return path if not mode or (stat.S_ISDIR(mode) and _mode(path)) else copy
 
@@ -174,7 +182,7 @@ class Overlay:
             if stat.S_ISLNK(status.st_mode):
                 posix.symlink(posix.readlink(path), copy)
             elif not stat.S_ISDIR(status.st_mode):
-                self._copy_file(path, copy, status, contents=contents and stat.S_ISREG(status.st_mode))
+                _copy_whole(path, copy, status, contents=contents and stat.S_ISREG(status.st_mode))
         return copy
 
     def unlink(self, path: str) -> None:
@@ -205,14 +213,23 @@ class Overlay:
         try:
             posix.rename(origin, destination)
         except OSError as error:
-            if error.errno != errno.EXDEV or self.is_exempt(source) == self.is_exempt(target):
+            if error.errno != errno.EXDEV:
                 raise
-            # The scratch folder is on another device, which is no concern of the script's.
+            # It crosses into our scratch folder or a mount of ours, or this Landlock forbids moves between folders.
             if replaced and _mode(destination):
                 (posix.rmdir if is_folder else posix.unlink)(destination)
-            self._move_by_copying(origin, destination)
+            _move_by_copying(origin, destination)
         self._hide(source)
         self._hide(target)
+
+    def link(self, source: str, target: str) -> None:
+        destination, origin = self.create(target), self.copy_up(source)
+        try:
+            posix.link(origin, destination, follow_symlinks=False)
+        except OSError as error:
+            if error.errno != errno.EXDEV or stat.S_ISDIR(_mode(origin)):
+                raise
+            _copy_entry(origin, destination)
 
     def changes(self) -> set[str]:
         """The paths that differ from the real tree."""
@@ -264,28 +281,36 @@ class Overlay:
                 self._copy_tree_up(f"{path}/{name}")
         return copy
 
-    def _move_by_copying(self, origin: str, destination: str) -> None:
-        status = posix.lstat(origin)
-        if stat.S_ISDIR(status.st_mode):
-            posix.mkdir(destination)
-            for name in posix.listdir(origin):
-                self._move_by_copying(f"{origin}/{name}", f"{destination}/{name}")
-            posix.rmdir(origin)
-            return
-        if stat.S_ISLNK(status.st_mode):
-            posix.symlink(posix.readlink(origin), destination)
-        else:
-            _copy_bytes(origin, destination, status, contents=stat.S_ISREG(status.st_mode))
+
+def _copy_whole(source: str, target: str, status: os.stat_result, *, contents: bool) -> None:
+    """Linked into place once whole, so that no process sees half a copy."""
+    draft = f"{dirname(target)}/{_DRAFT}{posix.urandom(8).hex()}"
+    try:
+        _copy_bytes(source, draft, status, contents=contents)
+        posix.link(draft, target)
+    finally:
+        with suppress(FileNotFoundError):
+            posix.unlink(draft)
+
+
+def _move_by_copying(origin: str, destination: str) -> None:
+    if stat.S_ISDIR(mode := _mode(origin)):
+        posix.mkdir(destination)
+        for name in posix.listdir(origin):
+            _move_by_copying(f"{origin}/{name}", f"{destination}/{name}")
+        posix.chmod(destination, stat.S_IMODE(mode))
+        posix.rmdir(origin)
+    else:
+        _copy_entry(origin, destination)
         posix.unlink(origin)
 
-    def _copy_file(self, source: str, target: str, status: os.stat_result, *, contents: bool) -> None:
-        # Linked into place once whole, so that no process sees half a copy.
-        partial = f"{self._scratch}/partial-{posix.urandom(8).hex()}"
-        try:
-            _copy_bytes(source, partial, status, contents=contents)
-            posix.link(partial, target)
-        finally:
-            posix.unlink(partial)
+
+def _copy_entry(origin: str, destination: str) -> None:
+    status = posix.lstat(origin)
+    if stat.S_ISLNK(status.st_mode):
+        posix.symlink(posix.readlink(origin), destination)
+    else:
+        _copy_bytes(origin, destination, status, contents=stat.S_ISREG(status.st_mode))
 
 
 def _copy_bytes(source: str, target: str, status: os.stat_result, *, contents: bool) -> None:
@@ -312,8 +337,8 @@ def _mode(location: str) -> int:
 
 def _names(folder: str) -> list[str]:
     try:
-        return posix.listdir(folder)
-    except OSError:
+        return [name for name in posix.listdir(folder) if not name.startswith(_DRAFT)]
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
         return []
 
 

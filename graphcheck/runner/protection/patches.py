@@ -159,7 +159,9 @@ class _Calls:
     def access(self, *args: Any, **kwargs: Any) -> bool:
         try:
             return bool(self.read("access", *args, **kwargs))
-        except OSError:
+        except OSError as error:
+            if error.errno is None:  # not from the system: a TimeoutError from a signal handler, say
+                raise
             return False
 
     def getcwd(self) -> str:
@@ -198,9 +200,7 @@ class _Calls:
         dst_dir_fd: int | None = None,
         follow_symlinks: bool = True,
     ) -> None:
-        target = self._overlay.create(self._resolve(dst, dst_dir_fd))
-        source = self._overlay.copy_up(self._resolve(src, src_dir_fd, follow=follow_symlinks))
-        posix.link(source, target, follow_symlinks=False)
+        self._overlay.link(self._resolve(src, src_dir_fd, follow=follow_symlinks), self._resolve(dst, dst_dir_fd))
 
     def symlink(self, src: Any, dst: Any, target_is_directory: bool = False, *, dir_fd: int | None = None) -> None:
         posix.symlink(src, self._overlay.create(self._resolve(dst, dir_fd)))

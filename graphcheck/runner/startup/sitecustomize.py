@@ -1,28 +1,67 @@
-"""Python imports this at start-up, in every process of a dry run, because its folder is first on PYTHONPATH."""
+"""Python imports this at start-up, in every process of a dry run, because its folder is first on PYTHONPATH.
 
-import importlib
-import importlib.util
+A launcher may start any Python, so this file has to run in all of them, back to 2.7.
+"""
+
 import os
 import sys
+import time
+
+_OLDEST = (3, 11)
 
 
-def _start() -> None:
+def _start():
+    # type: () -> None
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
+    if sys.version_info < _OLDEST:
+        if not os.environ.get("GRAPHCHECK_HELPERS_ALLOWED"):
+            found, needed = (".".join(map(str, version)) for version in (sys.version_info[:3], _OLDEST))
+            _refuse(sys.executable + " is Python " + found + ", and graphcheck needs " + needed + " or later")
+        return
+    try:
+        _load(os.path.dirname(os.path.dirname(here)))
+    except Exception as error:  # Python would print it and run the script, unprotected
+        _refuse("cannot start in " + sys.executable + ": " + repr(error))
+    _run_their_sitecustomize()
 
-    # Load our package alone: putting its parent on the path could shadow the user's own packages.
-    package = os.path.dirname(os.path.dirname(here))
+
+def _load(package):
+    # type: (str) -> None
+    """Load our package alone: putting its parent on the path could shadow the user's own packages."""
+    import importlib.util
+
     spec = importlib.util.spec_from_file_location("graphcheck", os.path.join(package, "__init__.py"))
-    if spec and spec.loader and sys.version_info >= (3, 11):  # a launcher may start any Python
-        sys.modules["graphcheck"] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(sys.modules["graphcheck"])
-        importlib.import_module("graphcheck.runner.child").start()
+    assert spec is not None and spec.loader is not None
+    sys.modules["graphcheck"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules["graphcheck"])
+    importlib.import_module("graphcheck.runner.child").start()
+
+
+def _run_their_sitecustomize():
+    # type: () -> None
+    import importlib.util
 
     ours = sys.modules.pop("sitecustomize")
     if importlib.util.find_spec("sitecustomize"):
         importlib.import_module("sitecustomize")
     else:
         sys.modules["sitecustomize"] = ours
+
+
+def _refuse(reason):
+    # type: (str) -> None
+    """Tell the parent as `Channel.send` would, and wait for it to end the run, so that no launcher goes on."""
+    try:
+        import posix
+
+        name = os.path.join(os.environ["GRAPHCHECK_RUN"], str(os.getpid()) + ".unusable")
+        draft = posix.open(name + ".draft", os.O_WRONLY | os.O_CREAT, 0o600)
+        posix.write(draft, reason if isinstance(reason, bytes) else reason.encode("utf-8", "replace"))
+        posix.rename(name + ".draft", name)
+        time.sleep(60)
+    finally:
+        os._exit(2)
 
 
 _start()

@@ -1,0 +1,146 @@
+"""Lays Linux's overlay filesystem over the project, in mounts that only the run can see.
+
+Every program of the run then reads back what it wrote there, whether it is Python, a shell or a native library.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import re
+import stat
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from itertools import islice
+from pathlib import Path
+
+# From linux/sched.h and linux/mount.h.
+_NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000
+_BIND, _RECURSIVE, _SLAVE = 0x1000, 0x4000, 0x80000
+
+_FOLDERS_TRIED = 64
+
+
+def cover(candidates: Sequence[Path], writable: Sequence[Path], scratch: Path) -> list[Path]:
+    """Cover those of the folders on which an overlay works here, and give them. The `writable` ones stay real."""
+    covered: list[Path] = []
+    for index, folder in enumerate(candidates):
+        is_settled = any(folder.is_relative_to(other) for other in (*writable, *covered))
+        # An overlay would hide what is mounted below its folder.
+        if is_settled or any(point != folder and point.is_relative_to(folder) for point in _mount_points()):
+            continue
+        if not _works(folder, scratch / "trial-layers" / str(index), is_private=bool(covered)):
+            continue
+        if not covered:
+            _enter_private_mounts()
+        with ExitStack() as descriptors:
+            # Opened first, as the overlay is about to hide them.
+            real = {path: _open(path, descriptors) for path in sorted(writable) if path.is_relative_to(folder)}
+            _mount_overlay(folder, _layers(scratch, len(covered)), onto=folder)
+            for path, source in real.items():
+                _mount(source, path, flags=_BIND)
+        covered.append(folder)
+        os.chdir(os.getcwd())  # until then the working directory is the real one
+    return covered
+
+
+def identity(folder: str) -> str:
+    """Differs for a process that has our environment but not our mounts, as one started by a job scheduler."""
+    try:
+        return f"{os.readlink('/proc/self/ns/mnt')} {os.stat(folder).st_dev}"
+    except OSError:
+        return ""
+
+
+def changes(covered: Sequence[str], scratch: Path) -> Iterator[str]:
+    """The paths that were written or deleted under the overlays."""
+    for index, folder in enumerate(covered):
+        upper = _layers(scratch, index) / "upper"
+        for parent, folders, files in os.walk(upper):
+            real = Path(folder, Path(parent).relative_to(upper))
+            yield from (str(real / name) for name in files)
+            # A folder that really exists is here only to hold its changed files.
+            yield from (str(real / name) for name in folders if not (real / name).is_dir())
+
+
+def _layers(scratch: Path, index: int) -> Path:
+    return scratch / "layers" / str(index)
+
+
+def _works(folder: Path, layers: Path, *, is_private: bool) -> bool:
+    """Try it in a fork, away from the project. Much can go wrong only after a step that cannot be undone."""
+    if child := os.fork():
+        return os.waitpid(child, 0)[1] == 0
+    status = 1
+    try:
+        samples = list(islice(_writable_folders(folder), _FOLDERS_TRIED))
+        if not is_private:
+            _enter_private_mounts()
+        (view := layers / "view").mkdir(parents=True)
+        _mount_overlay(folder, layers, onto=view)
+        # This fails on some network filesystems, and for a folder of another user or group.
+        for sample in samples:
+            (view / sample / ".graphcheck-trial").mkdir()
+        # Without extended attributes, a folder could not be deleted and made again.
+        os.setxattr(layers / "upper", "user.graphcheck", b"")
+        status = 0
+    finally:
+        os._exit(status)
+
+
+def _writable_folders(root: Path) -> Iterator[Path]:
+    """From `root`, the nearest first."""
+    queue = [root]
+    for folder in queue:
+        if os.access(folder, os.W_OK | os.X_OK):
+            yield folder.relative_to(root)
+        with suppress(OSError), os.scandir(folder) as entries:
+            queue += [Path(entry) for entry in islice(entries, _FOLDERS_TRIED) if entry.is_dir(follow_symlinks=False)]
+        del queue[4 * _FOLDERS_TRIED :]
+
+
+def _enter_private_mounts() -> None:
+    user, group = os.geteuid(), os.getegid()
+    if user:  # others may mount only in a user namespace, where they stay who they are
+        _call("unshare", _NEW_USERS)
+        Path("/proc/self/setgroups").write_text("deny")
+        Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
+        Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
+    _call("unshare", _NEW_MOUNTS)
+    _mount("none", Path("/"), flags=_RECURSIVE | _SLAVE)  # an automounter's mounts still come in, and ours stay here
+
+
+def _mount_overlay(folder: Path, layers: Path, *, onto: Path) -> None:
+    for name in ("upper", "work"):
+        (layers / name).mkdir(parents=True)
+    (layers / "upper").chmod(stat.S_IMODE(folder.stat().st_mode))
+    with ExitStack() as descriptors:
+        lower, upper, work = (_open(path, descriptors) for path in (folder, layers / "upper", layers / "work"))
+        # `volatile` skips a flush of the whole disk at the end, and `userxattr` needs no privilege.
+        options = f"lowerdir={lower},upperdir={upper},workdir={work},volatile,userxattr"
+        _mount("overlay", onto, kind=b"overlay", options=options.encode())
+
+
+def _open(folder: Path, descriptors: ExitStack) -> str:
+    """A name for the folder that has no comma or colon, and that no later mount hides."""
+    descriptor = os.open(folder, os.O_PATH)
+    descriptors.callback(os.close, descriptor)
+    return f"/proc/self/fd/{descriptor}"
+
+
+def _mount_points() -> list[Path]:
+    fields = (line.split()[4] for line in Path("/proc/self/mountinfo").read_bytes().splitlines())
+    return [
+        Path(os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), field))) for field in fields
+    ]
+
+
+def _mount(
+    source: str, target: Path, *, kind: bytes | None = None, flags: int = 0, options: bytes | None = None
+) -> None:
+    _call("mount", source.encode(), bytes(target), kind, ctypes.c_ulong(flags), options)
+
+
+def _call(function: str, *arguments: object) -> None:
+    if getattr(ctypes.CDLL(None, use_errno=True), function)(*arguments):
+        raise OSError(ctypes.get_errno(), f"{function}: {os.strerror(ctypes.get_errno())}")
