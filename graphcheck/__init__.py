@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Finding", "GraphcheckError", "Report", "assert_clean", "watch"]
 
-_HOMES = {"Finding": "findings", "GraphcheckError": "errors", "load_ipython_extension": "notebook"}
+_HOMES = {"Finding": "findings", "GraphcheckError": "errors", "load_ipython_extension": "notebook.magic"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,3 +1,3 @@
-from graphcheck.cli import main
+from graphcheck.cli.main import main
 
 main(prog_name="graphcheck")

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
-from graphcheck import fixes
-from graphcheck.errors import GraphcheckError
-from graphcheck.findings import Finding, Result
+from graphcheck.check import LOCATING_RULE, Check
+from graphcheck.errors import GraphcheckError, text_of
+from graphcheck.findings import Ending, Finding, Result
+from graphcheck.fixes.suggestions import suggest
 from graphcheck.report import error_notes, terminal
-from graphcheck.selection import Names, Selection
-from graphcheck.session import LOCATING_RULE, Session, ended_by, text_of
+from graphcheck.selection import RuleNames, Selection
 from graphcheck.trace import Backward, Event
 
 _Parameters = ParamSpec("_Parameters")
@@ -23,10 +23,11 @@ _Value = TypeVar("_Value")
 class Report:
     """What `watch()` has seen. It can be read inside the block as well as after it."""
 
-    def __init__(self, selection: Selection) -> None:
-        self._session, self._selection = Session(), selection
-        self._error: str | None = None
-        self._ending: dict[str, Any] = {"ending": "the block is still running"}
+    def __init__(self, selection: Selection, subject: str = "block") -> None:
+        self._check = Check()
+        self._selection = selection
+        self._subject = subject
+        self._end: tuple[Ending, str | None, str] = Ending.STILL_RUNNING, None, ""
 
     @property
     def findings(self) -> list[Finding]:
@@ -35,11 +36,11 @@ class Report:
     @property
     def backwards(self) -> int:
         """How many backward calls were checked. With none, no finding means nothing."""
-        return self._session.analysis.history.backwards
+        return self._check.analysis.history.backwards
 
     @property
     def steps(self) -> dict[str, int]:
-        return dict(self._session.analysis.history.steps)
+        return dict(self._check.analysis.history.steps)
 
     def __str__(self) -> str:
         return terminal.plain(terminal.report(self._result()))
@@ -52,20 +53,20 @@ class Report:
         return html.render(self._result())
 
     def _result(self) -> Result:
-        result = replace(self._session.result(steps=0), **self._ending)
-        return fixes.suggest(self._selection.apply(ended_by(result, self._error)))
+        result = replace(self._check.result(steps=0), subject=self._subject).ended(*self._end)
+        return suggest(self._selection.apply(result))
 
     def _explain(self, error: BaseException) -> None:
         """Attach the findings that this error is about, once."""
         text = text_of(error)
-        found = [f for f in fixes.suggest(self._session.result()).findings if f.raised and f.raised in text]
-        recent = [call.site for call in self._session.analysis.history.recent if isinstance(call, Backward)][-1:]
+        found = [f for f in suggest(self._check.result()).findings if f.raised and f.raised in text]
+        recent = [call.site for call in self._check.analysis.history.recent if isinstance(call, Backward)][-1:]
         found = [finding for finding in found if finding.sites[1] in recent] or found
         if found:
-            error_notes.attach(error, terminal.plain(terminal.findings(found)).rstrip())
+            error_notes.attach(error, terminal.plain(terminal.diagnosis(found)).rstrip())
 
 
-def watch(*, select: Names = None, ignore: Names = None) -> AbstractContextManager[Report]:
+def watch(*, select: RuleNames = None, ignore: RuleNames = None) -> AbstractContextManager[Report]:
     """Check the training that runs inside a `with` block.
 
     It changes no behaviour: where PyTorch would raise, the same error is raised, with the diagnosis as a note.
@@ -78,9 +79,9 @@ def watching(
     report: Report, after_event: Callable[[Event], None] = lambda event: None, *, draws_graphs: bool = False
 ) -> Iterator[Report]:
     __tracebackhide__ = True
-    session, locates = report._session, report._selection.names(LOCATING_RULE)
+    check, locates = report._check, report._selection.names(LOCATING_RULE)
     try:
-        with session.recording(
+        with check.recording(
             strict=True,
             locates_non_finite=locates,
             draws_graphs=draws_graphs,
@@ -88,16 +89,15 @@ def watching(
             on_error=report._explain,
         ):
             yield report
-    except Exception as error:
-        report._error = text_of(error)
-        report._ending = {"outcome": "crashed", "ending": f"the block raised {type(error).__name__}"}
+    except KeyboardInterrupt:
+        report._end = Ending.INTERRUPTED, None, ""
+        raise
+    except BaseException as error:
+        report._end = Ending.CRASHED, f"raised {type(error).__name__}", text_of(error)
         report._explain(error)
         raise
-    except KeyboardInterrupt:
-        report._ending = {"outcome": "stopped", "ending": "interrupted", "interrupted": True}
-        raise
-    report._ending = {"ending": "the block finished"}
-    if fault := session.result().fault:
+    report._end = Ending.FINISHED, None, ""
+    if fault := check.result().fault:
         raise GraphcheckError(f"could not check: {fault}")
 
 

@@ -12,3 +12,7 @@ def chain_of(error: BaseException) -> list[BaseException]:
         causes = (link.__cause__, link.__context__, *(link.exceptions if isinstance(link, BaseExceptionGroup) else ()))
         chain += [cause for cause in causes if cause is not None and cause not in chain]
     return chain
+
+
+def text_of(error: BaseException) -> str:
+    return "\n".join(map(str, chain_of(error)))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from typing import Literal, NamedTuple
 
 from graphcheck.analysis.ledger import Training
@@ -10,13 +11,29 @@ from graphcheck.analysis.overwrites import Conflict
 from graphcheck.trace import Backward, GradientAccess, Graph, Leaves, Site, Span, Step
 
 Severity = Literal["error", "warning", "note"]
-Outcome = Literal["finished", "stopped", "timeout", "crashed"]
+
+
+class Ending(Enum):
+    """How the checked code ended."""
+
+    STILL_RUNNING = auto()
+    FINISHED = auto()
+    STEPS_TAKEN = auto()
+    FAIL_FAST = auto()
+    INTERRUPTED = auto()
+    TIMEOUT = auto()
+    CRASHED = auto()
 
 
 class Label(NamedTuple):
     span: Span
     text: str
     primary: bool = False
+    number: int | None = None  # its place in the order of events
+
+    @property
+    def caption(self) -> str:
+        return f"{self.number}. {self.text}" if self.number else self.text
 
 
 class DiffLine(NamedTuple):
@@ -78,9 +95,10 @@ class Result:
     findings: tuple[Finding, ...] = ()
     backwards: int = 0
     steps: dict[str, int] = field(default_factory=dict)
-    outcome: Outcome = "finished"
-    ending: str | None = None  # how it ended, in words, where the outcome does not say it all
-    interrupted: bool = False  # from outside, before it had seen what it was to see
+    subject: str = "script"  # or the block, the cell, the test
+    ending: Ending = Ending.FINISHED
+    detail: str | None = None  # of a crash or a timeout, in words that follow the subject
+    ran_on_cpu: bool = False  # though it asked for CUDA
     suppressed: tuple[Finding, ...] = ()
     lagging: tuple[str, ...] = ()  # optimizers that fell short of the steps asked for
     remarks: tuple[str, ...] = ()
@@ -97,4 +115,14 @@ class Result:
 
     @property
     def was_cut_off(self) -> bool:
-        return self.interrupted or self.outcome in ("crashed", "timeout")
+        return self.ending in (Ending.INTERRUPTED, Ending.TIMEOUT, Ending.CRASHED)
+
+    def ended(self, ending: Ending, detail: str | None = None, error_text: str = "") -> Result:
+        """Drops the explanations of errors that did not end the run. A crash may have left no text."""
+        findings = tuple(
+            finding
+            for finding in self.findings
+            if not finding.only_if_fatal
+            or (ending is Ending.CRASHED and (not error_text or (finding.raised or "") in error_text))
+        )
+        return replace(self, findings=findings, ending=ending, detail=detail)

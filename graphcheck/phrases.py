@@ -6,7 +6,7 @@ import ast
 from collections import Counter
 from collections.abc import Iterable
 
-from graphcheck import source
+from graphcheck.source import files
 from graphcheck.trace import Backward, Leaf, Leaves, Scope, Site, Span
 
 _LONGEST = 52
@@ -30,17 +30,17 @@ def shape(sizes: tuple[int, ...]) -> str:
 def line(span: Span, seen_from: Span | None = None) -> str:
     if seen_from is None or seen_from.file == span.file:
         return f"line {span.line}"
-    return f"{source.shown_path(span.file)}:{span.line}"
+    return f"{files.shown_path(span.file)}:{span.line}"
 
 
 def code(span: Span) -> str:
     """The code at a span, shortened if it is long."""
-    node = source.node_at(span)
+    node = files.node_at(span)
     if isinstance(node, (ast.Subscript, ast.Attribute)) and isinstance(node.ctx, ast.Store):
-        return f"{source.text_of(node, span.file)} = ..."
-    text = source.text_of(node, span.file) if node else source.line(span.file, span.line).strip()
+        return f"{files.text_of(node, span.file)} = ..."
+    text = files.text_of(node, span.file) if node else files.line(span.file, span.line).strip()
     if len(text) > _LONGEST and isinstance(node, ast.Call):
-        text = f"{source.text_of(node.func, span.file)}(...)"
+        text = f"{files.text_of(node.func, span.file)}(...)"
     if len(text) > _LONGEST:
         text = f"{text[: _LONGEST // 2 - 2]}...{text[-_LONGEST // 2 + 1 :]}"
     return text or line(span)
@@ -48,7 +48,7 @@ def code(span: Span) -> str:
 
 def makes_call(site: Site, *names: str) -> bool:
     """Whether the user's own line makes a call by such a name, rather than a library making it for them."""
-    node = source.node_at(site.span)
+    node = files.node_at(site.span)
     called = ast.unparse(node.func).rpartition(".")[2] if isinstance(node, ast.Call) else ""
     return site.library is None or any(name in called for name in names)
 
@@ -56,9 +56,9 @@ def makes_call(site: Site, *names: str) -> bool:
 def backward(site: Site) -> str:
     if not makes_call(site, "backward", "grad"):
         return f"the backward in {code(site.span)}"
-    node = source.node_at(site.span)
+    node = files.node_at(site.span)
     if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr == "backward":
-        receiver = source.text_of(node.func.value, site.span.file)
+        receiver = files.text_of(node.func.value, site.span.file)
         if isinstance(node.func.value, ast.Name):
             receiver = (len(site.frames) > 1 and _argument_for(receiver, site)) or receiver
         elif not isinstance(node.func.value, (ast.Attribute, ast.Call, ast.Subscript)):
@@ -70,12 +70,12 @@ def backward(site: Site) -> str:
 
 def loss(site: Site) -> str:
     """The loss of a backward call: `enc_loss`, also in `scaler.scale(enc_loss).backward()`."""
-    node, value = source.node_at(site.span), None
+    node, value = files.node_at(site.span), None
     if isinstance(node, ast.Call) and makes_call(site, "backward", "grad"):
         value = node.args[0] if node.args else node.func.value if isinstance(node.func, ast.Attribute) else None
     if isinstance(value, ast.Call) and ast.unparse(value.func).endswith(".scale") and value.args:
         value = value.args[0]
-    if value is None or len(text := source.text_of(value, site.span.file)) > _LONGEST // 2:
+    if value is None or len(text := files.text_of(value, site.span.file)) > _LONGEST // 2:
         return f"the loss of {line(site.library or site.span, site.span)}"
     if len(site.frames) > 1 and (given := _argument_for(text, site)):
         return given
@@ -84,13 +84,13 @@ def loss(site: Site) -> str:
 
 def _argument_for(name: str, site: Site) -> str | None:
     """What the caller passed, where a helper calls backward on one of its parameters."""
-    function = source.function_at(site.span)
-    call = source.node_at(site.frames[1])
+    function = files.function_at(site.span)
+    call = files.node_at(site.frames[1])
     if not function or not isinstance(call, ast.Call) or not ast.unparse(call.func).endswith(function.name):
         return None
     parameters = [argument.arg for argument in function.args.args if argument.arg != "self"]
     given = dict(zip(parameters, call.args, strict=False)) | {word.arg or "": word.value for word in call.keywords}
-    return source.text_of(given[name], site.frames[1].file) if isinstance(given.get(name), ast.Name) else None
+    return files.text_of(given[name], site.frames[1].file) if isinstance(given.get(name), ast.Name) else None
 
 
 def leaf(leaf: Leaf) -> str:

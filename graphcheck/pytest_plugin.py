@@ -67,8 +67,8 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     result = report._result()
     # The test has passed, so it expected any error that PyTorch raised.
     unexpected = tuple(finding for finding in result.findings if finding.silent)
-    expected_error = len(unexpected) < len(result.findings) or report._session.analysis.history.has_refusal
-    result = replace(result, findings=unexpected, ending="the test finished")
+    expected_error = len(unexpected) < len(result.findings) or report._check.analysis.history.has_refusal
+    result = replace(result, findings=unexpected, subject="test")
     if result.status == 1 or (marked and result.status == 2 and not expected_error):
         pytest.fail(terminal.plain(terminal.report(result)), pytrace=False)
     return None

@@ -14,12 +14,13 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TypeAlias
 
-from graphcheck import rules, source
+from graphcheck import rules
 from graphcheck.errors import GraphcheckError
 from graphcheck.findings import Finding, Result
+from graphcheck.source import files
 from graphcheck.trace import Span
 
-Names: TypeAlias = str | Iterable[str] | None
+RuleNames: TypeAlias = str | Iterable[str] | None
 
 _KEYS = ("select", "ignore")
 _COMMENT = re.compile(r"#\s*graphcheck:\s*ignore\[([^\]]*)\]")
@@ -31,7 +32,7 @@ class Selection:
     ignore: frozenset[str] = frozenset()
 
     @classmethod
-    def load(cls, start: Path, select: Names = None, ignore: Names = None) -> Selection:
+    def load(cls, start: Path, select: RuleNames = None, ignore: RuleNames = None) -> Selection:
         """The nearest pyproject.toml at or above `start`, overridden by what is given."""
         table = _read_table(start)
         selected, ignored = _names(select), _names(ignore)
@@ -60,12 +61,12 @@ class Selection:
                     rules.rule_named(name)
                 except GraphcheckError as error:
                     remarks.append(
-                        f"in the comment on {source.shown_path(finding.blame.file)}:{finding.blame.line}, {error}"
+                        f"in the comment on {files.shown_path(finding.blame.file)}:{finding.blame.line}, {error}"
                     )
         return replace(result, findings=tuple(kept), suppressed=tuple(suppressed), remarks=(*dict.fromkeys(remarks),))
 
 
-def _names(given: Names) -> frozenset[str] | None:
+def _names(given: RuleNames) -> frozenset[str] | None:
     if given is None:
         return None
     words = ",".join([given] if isinstance(given, str) else given).split(",")
@@ -83,7 +84,7 @@ def _read_table(start: Path) -> dict[str, frozenset[str]]:
             if isinstance(tools, dict) and "graphcheck" in tools:
                 return _validate(tools["graphcheck"])
         except (OSError, ValueError, GraphcheckError) as error:
-            raise GraphcheckError(f"{source.shown_path(str(path))}: {error}") from None
+            raise GraphcheckError(f"{files.shown_path(str(path))}: {error}") from None
     return {}
 
 
@@ -105,7 +106,7 @@ def _suppressions(finding: Finding) -> list[str]:
 
 
 def _statement_lines(span: Span) -> range:
-    statement = source.statement_at(span)
+    statement = files.statement_at(span)
     if statement is None:
         return range(span.line, span.end_line + 1)
     body = getattr(statement, "body", None)  # of a loop or an `if`, only the head is this statement

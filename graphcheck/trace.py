@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import os
 import traceback
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Literal, NamedTuple, TypeAlias
 
 # Places
+
+PACKAGE_FOLDER = os.path.dirname(__file__) + os.sep  # frames below it are ours, and no part of any site
 
 
 class Span(NamedTuple):
@@ -28,6 +32,11 @@ class Site(NamedTuple):
     @property
     def span(self) -> Span:
         return self.frames[0]
+
+    @property
+    def all_frames(self) -> tuple[Span, ...]:
+        """Innermost first, with that of a library."""
+        return (self.library, *self.frames) if self.library else self.frames
 
     def parting_from(self, other: Site) -> Span:
         """The frame in which this call and the other part ways."""
@@ -88,7 +97,7 @@ class Layer:
         return any(self.bits.get(leaf, 0) & self.behind_mask for leaf in leaves)
 
 
-class Cut(NamedTuple):
+class GraphCut(NamedTuple):
     """An op whose result lost its link to `leaves`."""
 
     kind: str  # the op's name, or: no_grad, checkpoint, frozen, rebuilt
@@ -137,8 +146,8 @@ class Backward:
     reaches: Leaves
     nearest: Leaves
     layers: tuple[Layer, ...]  # in forward order, as first seen at this site
-    cuts: tuple[Cut, ...]
-    escapes: tuple[Cut, ...]  # values that left torch since the last backward, wherever they went
+    cuts: tuple[GraphCut, ...]
+    escapes: tuple[GraphCut, ...]  # values that left torch since the last backward, wherever they went
     switched: dict[Leaf, Site | None]  # requires_grad differs from the forward's; with the line that last set it
     forwarded: Leaves  # parameters that ran forward since the last backward or step
     scopes: tuple[Scope, ...]  # one for each of site.frames; empty past a limit of sites
@@ -189,7 +198,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Strays:
+class UnoptimizedCheck:
     """After a step: parameters in no optimizer that have received gradient."""
 
     unchanged: Leaves  # since an earlier step
@@ -197,7 +206,7 @@ class Strays:
 
 
 @dataclass(frozen=True)
-class Census:
+class GrowthCount:
     """Old graphs are piling up, or have stopped doing so. A round is a step of every optimizer in use."""
 
     gain: float  # of live ops from two or more rounds ago, for each round; 0 unless it rose in each of the last three
@@ -265,9 +274,21 @@ class NoGraph:
     switched_off_at: Site | None  # if grad mode is still off
 
 
+class Unwritable(Enum):
+    """The kinds of tensor that autograd refuses to write into."""
+
+    LEAF = auto()
+    VIEW_OF_LEAF = auto()
+    ONE_OF_SEVERAL_VIEWS = auto()
+    VIEW_FROM_FUNCTION = auto()
+    VIEW_FROM_NO_GRAD = auto()
+    OTHER_VIEW = auto()
+
+
 @dataclass(frozen=True)
 class RefusedWrite:
     message: str
+    target: Unwritable
     site: Site
     op: str
     name: str | None
@@ -316,8 +337,8 @@ Event: TypeAlias = (
     | GradientAccess
     | NewOptimizer
     | Step
-    | Strays
-    | Census
+    | UnoptimizedCheck
+    | GrowthCount
     | Refusal
     | Remark
     | Failure

@@ -8,12 +8,14 @@ import runpy
 import signal
 import sys
 import traceback
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from graphcheck.analysis.budget import Budget
+from graphcheck.check import Check
+from graphcheck.errors import text_of
+from graphcheck.findings import Ending
 from graphcheck.report import terminal
-from graphcheck.session import Session, ended_by, text_of
 
 PRELUDE = "import numpy as np, torch, torch.nn.functional as F; from torch import nn; torch.manual_seed(0)\n"
 
@@ -96,17 +98,17 @@ def observe(path, steps=None, strict=False, locate=True):
     """A dry run in a fork. With `steps`, the result is the one at which the command would have stopped."""
 
     def work():
-        session, stopped = Session(), []
-        budget = Budget(session.analysis.history, steps)
+        check, stopped = Check(), []
+        budget = Budget(check.analysis.history, steps)
 
         def after_event(event):
             if budget.can_stop(event) and budget.is_spent() and not stopped:
-                stopped.append(replace(session.result(), outcome="stopped"))
+                stopped.append(check.result().ended(Ending.STEPS_TAKEN))
 
-        with session.recording(strict=strict, locates_non_finite=locate, after_event=after_event):
+        with check.recording(strict=strict, locates_non_finite=locate, after_event=after_event):
             printed, error = execute(path)
-        result = replace(session.result(), outcome="crashed" if error else "finished")
-        return Observed(ended_by(stopped[0], None) if stopped else ended_by(result, error), printed, error, path)
+        result = check.result().ended(Ending.CRASHED if error else Ending.FINISHED, None, error or "")
+        return Observed(stopped[0] if stopped else result, printed, error, path)
 
     observed = in_fork(work)
     assert observed.result.fault is None, observed.result.fault

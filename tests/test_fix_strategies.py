@@ -5,9 +5,10 @@ import textwrap
 import pytest
 
 from benchmarks import random_repairs as oracle
-from graphcheck.fixes import plan, suggest
+from graphcheck.fixes import plan
 from graphcheck.fixes.edits import Sources
 from graphcheck.fixes.program import Program
+from graphcheck.fixes.suggestions import suggest
 from tests.cases import load
 from tests.support import in_fork, observe
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from graphcheck.session import Session
+from graphcheck.check import Check
 from graphcheck.trace import BackwardEnd
 from tests.random_programs import Program
 
@@ -12,15 +12,15 @@ SEEDS = range(200)
 
 def watched(program, *, strict):
     """The program's outcome, and for each backward whether it read something stale."""
-    session, stale = Session(), []
+    check, stale = Check(), []
 
     def after_event(event):
         if isinstance(event, BackwardEnd):
             stale.append(bool(event.stale_reads))
 
-    with session.recording(strict=strict, locates_non_finite=False, after_event=after_event):
+    with check.recording(strict=strict, locates_non_finite=False, after_event=after_event):
         outcome = program()
-    result = session.result()
+    result = check.result()
     assert result.fault is None, result.fault
     overwrites = [f for f in result.findings if f.rule in ("step-before-backward", "inplace-overwrite")]
     assert bool(overwrites) == any(stale)

@@ -6,7 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from graphcheck import rules
-from graphcheck.cli import main
+from graphcheck.cli.main import main
 from graphcheck.report import explain
 from tests.support import observe
 

@@ -7,7 +7,7 @@ import textwrap
 
 import pytest
 
-from graphcheck.record import torch_api
+from graphcheck.torch_api import internals
 from tests.support import run_plainly
 
 SETUP = """
@@ -136,7 +136,7 @@ def test_a_collective_is_found(project, graphcheck_run, tmp_path):
     """)
     ran = graphcheck_run("train.py")
     assert ran.out == "False\n"
-    if not torch_api.COLLECTIVES_REACH_MODES:
+    if not internals.COLLECTIVES_REACH_MODES:
         assert "writes by collectives cannot be seen" in ran.err
         return
     (finding,) = ran.json["findings"]

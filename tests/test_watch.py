@@ -12,7 +12,8 @@ import torch
 from torch import nn
 
 import graphcheck
-from graphcheck.record import saves, torch_api
+from graphcheck.record.state import saved_index
+from graphcheck.torch_api import internals
 
 
 def overwrite():
@@ -65,8 +66,8 @@ def test_a_graph_that_outlives_the_watch_is_still_checked():
 
 
 def patched_state():
-    patches = [vars(owner).get(attribute) for owner, attribute in torch_api.PATCHES.values()]
-    return patches, torch_api.modes(), vars(threading.Thread)["_bootstrap_inner"]
+    patches = [vars(owner).get(attribute) for owner, attribute in internals.PATCHES.values()]
+    return patches, internals.modes(), vars(threading.Thread)["_bootstrap_inner"]
 
 
 def test_every_patch_is_undone_also_after_an_exception():
@@ -186,7 +187,7 @@ def test_a_transformer_keeps_its_fast_path_and_can_be_scripted():
 
 
 def test_past_its_limit_it_gives_up_with_a_message_and_the_program_goes_on(monkeypatch):
-    monkeypatch.setattr(saves, "MAX_ALIVE", 100)
+    monkeypatch.setattr(saved_index, "MAX_ALIVE", 100)
     x = y = torch.ones((), requires_grad=True)
     with pytest.raises(graphcheck.GraphcheckError, match="more than 100 saved tensors"), graphcheck.watch():
         for _ in range(200):

@@ -18,7 +18,7 @@ from graphcheck.trace import (
     Optimizer,
     Site,
     Step,
-    Strays,
+    UnoptimizedCheck,
 )
 
 _Fact = TypeVar("_Fact")
@@ -27,7 +27,7 @@ _MAX_ACCOUNTS = 2048
 
 
 @dataclass(eq=False)
-class Entry:
+class Contribution:
     """Gradient from one line that is still in `.grad`."""
 
     backward: Backward
@@ -38,16 +38,16 @@ class Entry:
     origins: dict[Leaf, tuple[str, Site | None]] = field(default_factory=dict)
 
 
-class Mix(NamedTuple):
+class MixedGradient(NamedTuple):
     """One step applied the gradients of two lines to the same parameters."""
 
     step: Step
-    guest: Backward
-    host: Backward
+    foreign: Backward
+    intended: Backward
     leaves: Leaves
-    guest_applied: tuple[Step, ...]  # by other optimizers, before this step
-    host_applied: tuple[Step, ...]
-    read_inputs: Leaves  # the program read what the guest, and not the host, left in these
+    foreign_applied: tuple[Step, ...]  # by other optimizers, before this step
+    intended_applied: tuple[Step, ...]
+    read_inputs: Leaves  # the program read what the foreign backward, and not the intended one, left in these
 
 
 class Reuse(NamedTuple):
@@ -65,7 +65,7 @@ class Discard(NamedTuple):
     total: bool  # nothing was left for the step; otherwise it applied a later gradient from the same line
 
 
-class Spoil(NamedTuple):
+class NonFiniteStep(NamedTuple):
     step: Step
     backward: Backward
     leaves: Leaves
@@ -104,23 +104,23 @@ class Account:
     fed_by: dict[Site | None, set[Leaf]] = field(default_factory=dict)
     updated: set[Leaf] = field(default_factory=set)
     cut_off: dict[Site, Backward] = field(default_factory=dict)  # before its second step
-    dropped: dict[tuple[Site | None, Site], tuple[Entry, Leaves, bool]] = field(default_factory=dict)
+    dropped: dict[tuple[Site | None, Site], tuple[Contribution, Leaves, bool]] = field(default_factory=dict)
 
 
 class Ledger:
     def __init__(self) -> None:
         self.accounts: dict[Optimizer, Account] = {}
         self.deposited: set[Leaf] = set()
-        self.mixes: dict[tuple[str, Site, Site], Counted[Mix]] = {}
+        self.mixes: dict[tuple[str, Site, Site], Counted[MixedGradient]] = {}
         self.reuses: dict[tuple[str, Site], Counted[Reuse]] = {}
         self.discards: dict[tuple[str, Site | None, Site, bool], Counted[Discard]] = {}
-        self.spoil: Spoil | None = None
+        self.non_finite_step: NonFiniteStep | None = None
         self.overflows = 0  # gradients in a row that were cleared while not finite
-        self.last_overflow: Entry | None = None
+        self.last_overflow: Contribution | None = None
         self.missed: dict[Leaf, Counted[Switch]] = {}  # steps lost to a switched flag since the last deposit
-        self.strays: dict[Leaf, Site] = {}  # never changed, with the line that feeds each
+        self.unoptimized: dict[Leaf, Site] = {}  # never changed, with the line that feeds each
         self.moved: set[Leaf] = set()  # in no optimizer, but changed by hand
-        self._entries: list[Entry] = []
+        self._entries: list[Contribution] = []
         self._by_hand: set[Leaf] = set()
         self._switched: dict[Leaf, tuple[Backward, Site | None]] = {}
         self._last_backward: Backward | None = None
@@ -141,11 +141,11 @@ class Ledger:
                 self._account(optimizer)
             case Step(skipped=False):
                 self._step(event)
-            case Strays(unchanged, changed):
+            case UnoptimizedCheck(unchanged, changed):
                 for entry in self._entries:
-                    self.strays |= dict.fromkeys(unchanged & entry.leaves, entry.backward.site)
+                    self.unoptimized |= dict.fromkeys(unchanged & entry.leaves, entry.backward.site)
                 self.moved |= changed
-                self.strays = {leaf: site for leaf, site in self.strays.items() if leaf not in changed}
+                self.unoptimized = {leaf: site for leaf, site in self.unoptimized.items() if leaf not in changed}
 
     @property
     def owned(self) -> Leaves:
@@ -192,7 +192,7 @@ class Ledger:
                 self._switched.pop(leaf, None)
         entry = next((e for e in self._entries if e.backward.site == backward.site and not e.applied), None)
         if entry is None:
-            self._entries.append(entry := Entry(backward, set()))
+            self._entries.append(entry := Contribution(backward, set()))
         entry.backward = backward if backward.loss_is_finite <= entry.backward.loss_is_finite else entry.backward
         entry.leaves |= parameters
         entry.inputs = set(leaves - parameters)
@@ -217,7 +217,7 @@ class Ledger:
                 self._drop(entry, removed, access)
         self._entries = [entry for entry in self._entries if entry.leaves]
 
-    def _drop(self, entry: Entry, leaves: Leaves, clear: GradientAccess) -> None:
+    def _drop(self, entry: Contribution, leaves: Leaves, clear: GradientAccess) -> None:
         if clear.non_finite:
             self.overflows += entry is not self.last_overflow
             self.last_overflow = entry
@@ -242,7 +242,7 @@ class Ledger:
         if account.dropped:
             self._note_discards(step, account, [entry.backward.site for entry in applied], bool(by_hand))
         if step.spoiled:
-            self._note_spoil(step, applied)
+            self._note_non_finite_step(step, applied)
         for leaf in [leaf for leaf in self._switched if leaf in optimizer.parameters]:
             backward, set_at = self._switched.pop(leaf)
             if leaf not in step.with_gradient:
@@ -258,14 +258,14 @@ class Ledger:
         account.updated |= step.with_gradient
         self.overflows = 0
 
-    def _note_mixes(self, step: Step, applied: dict[Entry, Leaves]) -> None:
-        for guest, guest_leaves in applied.items():
-            for host, host_leaves in applied.items():
-                if guest.backward.site != host.backward.site and (shared := guest_leaves & host_leaves):
-                    read = frozenset(guest.inputs & guest.read - host.inputs)
-                    others = (*guest.applied.values(),), (*host.applied.values(),)
-                    mix = Mix(step, guest.backward, host.backward, shared, *others, read)
-                    _count(self.mixes, (step.optimizer.name, guest.backward.site, host.backward.site), mix)
+    def _note_mixes(self, step: Step, applied: dict[Contribution, Leaves]) -> None:
+        for foreign, foreign_leaves in applied.items():
+            for intended, intended_leaves in applied.items():
+                if foreign.backward.site != intended.backward.site and (shared := foreign_leaves & intended_leaves):
+                    read = frozenset(foreign.inputs & foreign.read - intended.inputs)
+                    others = (*foreign.applied.values(),), (*intended.applied.values(),)
+                    mix = MixedGradient(step, foreign.backward, intended.backward, shared, *others, read)
+                    _count(self.mixes, (step.optimizer.name, foreign.backward.site, intended.backward.site), mix)
 
     def _note_discards(self, step: Step, account: Account, sites: list[Site], by_hand: bool) -> None:
         total = not step.with_gradient and all(e.leaves.isdisjoint(step.optimizer.parameters) for e in self._entries)
@@ -276,18 +276,18 @@ class Ledger:
                 _count(self.discards, (step.optimizer.name, clear, site, total), discard)
         account.dropped.clear()
 
-    def _note_spoil(self, step: Step, applied: dict[Entry, Leaves]) -> None:
+    def _note_non_finite_step(self, step: Step, applied: dict[Contribution, Leaves]) -> None:
         suspects = [entry for entry, leaves in applied.items() if leaves & step.spoiled]
-        if self.spoil or not suspects or not all(entry.backward.loss_is_finite for entry in suspects):
+        if self.non_finite_step or not suspects or not all(entry.backward.loss_is_finite for entry in suspects):
             return
         entry = next((entry for entry in suspects if entry.origins), suspects[-1])
         origin = next((origin for leaf, origin in entry.origins.items() if leaf in step.optimizer.parameters), None)
         if origin or not step.spoiled & self._by_hand:
-            self.spoil = Spoil(step, entry.backward, step.spoiled, origin)
+            self.non_finite_step = NonFiniteStep(step, entry.backward, step.spoiled, origin)
 
     def _merge_entries(self) -> None:
         """Gradient that is never cleared would otherwise leave an entry behind for every iteration."""
-        merged: dict[tuple[Site, frozenset[Optimizer]], Entry] = {}
+        merged: dict[tuple[Site, frozenset[Optimizer]], Contribution] = {}
         for entry in self._entries:
             key = entry.backward.site, frozenset(optimizer for optimizer in entry.applied if optimizer.alive)
             if (first := merged.setdefault(key, entry)) is not entry:

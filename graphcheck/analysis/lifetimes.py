@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from graphcheck.trace import Backward, BackwardEnd, Census, Event, FreedGraph, Holder, Site, Step
+from graphcheck.trace import Backward, BackwardEnd, Event, FreedGraph, GrowthCount, Holder, Site, Step
 
 
 class Lifetimes:
@@ -33,5 +33,5 @@ class Lifetimes:
                     later = (step for step in self._steps.values() if step.clock > event.made)
                     if step := next((step for step in later if step.with_gradient & event.leads_to), None):
                         self.stepped_between[event] = step
-            case Census(gain, holder):
+            case GrowthCount(gain, holder):
                 self.gain, self.holder = gain, holder or self.holder

@@ -25,8 +25,9 @@ def fix(applies: bool, allow_changed: bool, pick: int, **options: Any) -> None:
 
     from graphcheck.cli.request import Request, say
     from graphcheck.errors import GraphcheckError
-    from graphcheck.fixes import suggest
+    from graphcheck.findings import Ending
     from graphcheck.fixes.search import search
+    from graphcheck.fixes.suggestions import suggest
     from graphcheck.report import repair as repair_report
     from graphcheck.report import terminal
 
@@ -38,7 +39,7 @@ def fix(applies: bool, allow_changed: bool, pick: int, **options: Any) -> None:
     result = suggest(result, diffs=False)
     terminal.write(terminal.report(result, verbose=request.verbose), sys.stderr)
     request.write_files(result, repair={"verdict": "none", "diff": ""})
-    if result.status != 1 or result.interrupted:
+    if result.status != 1 or result.ending is Ending.INTERRUPTED:
         sys.exit(result.status)
 
     repair = search(request.launch, result, request.selection.apply, say)
@@ -71,13 +72,14 @@ def _refusal(proof: Proof, applies: bool, allow_changed: bool) -> str | None:
 
 
 def _write(proof: Proof) -> int:
-    from graphcheck import phrases, source
+    from graphcheck import phrases
     from graphcheck.fixes.apply import apply
     from graphcheck.report import terminal
+    from graphcheck.source import files
 
     apply(proof.candidate.sources)
     left = sum(finding.fails for finding in (*proof.remaining, *proof.inherited))
-    files = phrases.listed(map(source.shown_path, proof.candidate.sources.edited))
+    names = phrases.listed(map(files.shown_path, proof.candidate.sources.edited))
     rest = f"; {phrases.plural(left, 'finding')} left for you to fix" if left else ""
-    terminal.write([terminal.line((f"repaired {files}{rest}", "bold" if left else "bold green"))], sys.stderr)
+    terminal.write([terminal.line((f"repaired {names}{rest}", "bold" if left else "bold green"))], sys.stderr)
     return int(bool(left))

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from graphcheck.errors import GraphcheckError
-from graphcheck.findings import Result
+from graphcheck.findings import Ending, Result
 from graphcheck.report import json as json_report
 from graphcheck.report import terminal
 from graphcheck.runner.channel import Channel
@@ -97,7 +97,12 @@ class Request:
                 "discarded (--allow-writes keeps them)"
             )
         result = self.selection.apply(dry_run(launch))
-        if not result.backwards and result.outcome == "finished" and self.target.script and not self.target.function:
+        if (
+            not result.backwards
+            and result.ending is Ending.FINISHED
+            and self.target.script
+            and not self.target.function
+        ):
             hint = f"if the file only defines its training step, name it: graphcheck run {self.target.script}:FUNCTION"
             result = replace(result, remarks=(*result.remarks, hint))
         return result

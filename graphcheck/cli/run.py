@@ -14,7 +14,7 @@ def run(**options: Any) -> None:
     not be checked, otherwise 0.
     """
     from graphcheck.cli.request import Request, say
-    from graphcheck.fixes import suggest
+    from graphcheck.fixes.suggestions import suggest
     from graphcheck.report import terminal
 
     request = Request(**options)

@@ -9,9 +9,9 @@ import tempfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from graphcheck import source
 from graphcheck.errors import GraphcheckError
 from graphcheck.fixes.edits import Sources
+from graphcheck.source import files
 
 _PACKAGE_FOLDERS = ("site-packages", "dist-packages")
 
@@ -42,7 +42,7 @@ def apply(sources: Sources) -> None:
             drafts = {path: _draft(targets[path], file.content, cleanup) for path, file in sources.edited.items()}
             for path, target in targets.items():
                 if target.read_bytes() != sources.originals[path].content:
-                    raise GraphcheckError(f"{source.shown_path(path)} has changed meanwhile, so nothing was written")
+                    raise GraphcheckError(f"{files.shown_path(path)} has changed meanwhile, so nothing was written")
         except OSError as error:
             raise GraphcheckError(f"nothing was written: {error}") from None
         for path, draft in drafts.items():
@@ -52,7 +52,7 @@ def apply(sources: Sources) -> None:
 def _draft(target: Path, content: bytes, cleanup: ExitStack) -> Path:
     status = target.stat()
     if not os.access(target, os.W_OK) or not status.st_mode & 0o222:
-        raise GraphcheckError(f"{source.shown_path(str(target))} is read-only, so nothing was written")
+        raise GraphcheckError(f"{files.shown_path(str(target))} is read-only, so nothing was written")
     descriptor, name = tempfile.mkstemp(dir=target.parent, prefix=f".{target.name}.")
     draft = Path(name)
     cleanup.callback(draft.unlink, missing_ok=True)

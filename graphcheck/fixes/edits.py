@@ -8,15 +8,15 @@ import io
 import linecache
 import os
 import tokenize
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import accumulate, groupby
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from graphcheck import source
 from graphcheck.findings import DiffLine
+from graphcheck.source import files
+from graphcheck.source.syntax import Syntax, covers
 from graphcheck.trace import Span
 
 Located: TypeAlias = ast.stmt | ast.expr | ast.keyword
@@ -33,7 +33,7 @@ class Splice(NamedTuple):
     text: str
 
 
-class File:
+class File(Syntax):
     """The text keeps its own line ends, so that what no splice touches stays as it was, byte for byte."""
 
     def __init__(self, path: str, text: str, encoding: str = "utf-8") -> None:
@@ -44,11 +44,9 @@ class File:
         self.newline = next((end for end in ("\r\n", "\r") if self.lines and self.lines[0].endswith(end)), "\n")
         try:
             self.content = text.encode(encoding)
-            with warnings.catch_warnings(action="ignore"):
-                self.tree = ast.parse(text)
+            super().__init__(text)
         except (SyntaxError, ValueError) as error:
             raise NotApplicable from error
-        self.parents = {child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)}
 
     @classmethod
     def read(cls, path: str) -> File:
@@ -85,36 +83,16 @@ class File:
     def append(self, node: Located, text: str) -> Splice:
         return Splice(self.path, self.end(node), self.end(node), text)
 
-    def covers(self, node: Located, span: Span) -> bool:
-        if span.file != self.path:
-            return False
-        if span.column is None or span.end_column is None:
-            return isinstance(node, ast.stmt) and node.lineno <= span.line <= last_line(node)
-        begins = (node.lineno, node.col_offset) <= (span.line, span.column)
-        return begins and (span.end_line, span.end_column) <= (last_line(node), node.end_col_offset or 0)
+    def covers(self, node: ast.stmt, span: Span) -> bool:
+        return span.file == self.path and covers(node, span)
 
     def node_at(self, span: Span) -> ast.stmt | ast.expr:
-        around = [n for n in self.parents if isinstance(n, (ast.stmt, ast.expr)) and self.covers(n, span)]
-        if not around:
+        if span.file != self.path or not (around := self.enclosing(span)):
             raise NotApplicable
-        return around[-1]  # the walk was breadth first
+        return around[-1]
 
     def statement_at(self, span: Span) -> ast.stmt:
         return self.statements_around(self.node_at(span))[0]
-
-    def statements_around(self, node: ast.AST) -> list[ast.stmt]:
-        """Innermost first, from the node itself up to the body of its function."""
-        found = []
-        while True:
-            if isinstance(node, ast.stmt):
-                found.append(node)
-            node = self.parents[node]
-            if found and isinstance(node, (ast.Module, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
-                return found
-
-    def block_of(self, statement: ast.stmt) -> list[ast.stmt]:
-        fields = (value for _, value in ast.iter_fields(self.parents[statement]))
-        return next(value for value in fields if isinstance(value, list) and statement in value)
 
     def spliced(self, splices: Iterable[Splice]) -> File:
         text, position, kept = "", 0, {}
@@ -187,6 +165,6 @@ class Sources:
         """A unified diff, for `patch -p0`."""
         lines: list[str] = []
         for path, file in self.edited.items():
-            name = source.shown_path(path)
+            name = files.shown_path(path)
             lines += difflib.unified_diff(self.originals[path].lines, file.lines, name, name)
         return "".join(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines)

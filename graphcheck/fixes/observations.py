@@ -30,7 +30,7 @@ class Loss(NamedTuple):
 
 
 @dataclass
-class Run:
+class Measurements:
     updates: list[Update] = field(default_factory=list)
     by_optimizer: dict[Key, list[Update]] = field(default_factory=dict)
     losses: list[float] = field(default_factory=list)
@@ -59,7 +59,7 @@ def percent(error: float) -> str:
 class Comparison:
     """Each method gives the first difference of its kind, in words, or None."""
 
-    def __init__(self, expected: Run, actual: Run, names: dict[int, str]) -> None:
+    def __init__(self, expected: Measurements, actual: Measurements, names: dict[int, str]) -> None:
         self.expected, self.actual, self._names = expected, actual, names
 
     def _name(self, key: Key) -> str:

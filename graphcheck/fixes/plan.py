@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 from graphcheck.analysis.overwrites import Conflict
 from graphcheck.fixes.edits import NotApplicable, Sources
-from graphcheck.fixes.program import Claim, Edit, Program, frames
+from graphcheck.fixes.program import Claim, Edit, Program
 from graphcheck.fixes.strategies import clone, detach, move, out_of_place, redo_forward, reorder, snapshot
 from graphcheck.trace import Backward
 
@@ -19,7 +19,7 @@ Strategy: TypeAlias = Callable[[Program, Sequence[Conflict]], Edit | Iterable[Ed
 _MAX_COMBINATIONS = 4096
 
 
-class Cause(NamedTuple):
+class EditChoices(NamedTuple):
     """Conflicts that one edit repairs together, and the edits that may, most natural first."""
 
     conflicts: list[Conflict]
@@ -50,14 +50,14 @@ class Candidate:
         return Candidate(sources, (*self.edits, *taken))
 
 
-def causes(program: Program) -> list[Cause]:
+def causes(program: Program) -> list[EditChoices]:
     def cause_of(conflict: Conflict) -> object:
         if not conflict.write.optimizer:
-            return frames(conflict.write.site)[0]
+            return conflict.write.site.all_frames[0]
         return detach.is_carried(program, conflict)
 
     groups = reorder.grouped([c for c in program.conflicts if c.holding != "autocast"], cause_of)
-    return [Cause(own, _edits(program, own, _strategies(program, own))) for own in groups]
+    return [EditChoices(own, _edits(program, own, _strategies(program, own))) for own in groups]
 
 
 def _strategies(program: Program, conflicts: Sequence[Conflict]) -> list[Strategy]:
@@ -95,7 +95,7 @@ def _edits(program: Program, conflicts: Sequence[Conflict], strategies: Iterable
     return list(found.values())
 
 
-def combinations(found: Sequence[Cause]) -> Iterator[tuple[Edit, ...]]:
+def combinations(found: Sequence[EditChoices]) -> Iterator[tuple[Edit, ...]]:
     """An edit for each cause. Those that change the computation come last."""
     ranked = islice(product(*(list(enumerate(cause.edits)) for cause in found)), _MAX_COMBINATIONS)
     for choice in sorted(ranked, key=lambda c: (sum(e.claim != "same" for _, e in c), sum(rank for rank, _ in c))):

@@ -13,7 +13,8 @@ from graphcheck.analysis.history import Call
 from graphcheck.analysis.overwrites import Conflict
 from graphcheck.findings import Result
 from graphcheck.fixes.edits import File, NotApplicable, Sources, Splice
-from graphcheck.trace import Backward, Leaves, Optimizer, Site, Span, Step
+from graphcheck.source import files
+from graphcheck.trace import Backward, Leaves, Optimizer, Site, Step
 
 _Call = TypeVar("_Call", bound=Call)
 
@@ -31,7 +32,7 @@ class Edit:
     shortcut: Edit | None = None  # the half of it that people are tempted to stop at
 
 
-class Parting(NamedTuple):
+class CommonBlock(NamedTuple):
     """The block in which two calls part ways, with the statement of it that leads to each."""
 
     file: File
@@ -46,11 +47,6 @@ class Parting(NamedTuple):
     @property
     def stretch(self) -> list[ast.stmt]:
         return self.block[self.block.index(self.first) : self.block.index(self.second) + 1]
-
-
-def frames(site: Site) -> tuple[Span, ...]:
-    """Innermost first, with that of a library."""
-    return (site.library, *site.frames) if site.library else site.frames
 
 
 def union(groups: Iterable[Leaves]) -> Leaves:
@@ -98,17 +94,12 @@ class Program:
         calls = (call for call in self.calls if isinstance(call, (Backward, Step)))
         return any(runs(file, statement, call.site) for call in calls for statement in statements)
 
-    def parting(self, first: Site, second: Site) -> Parting:
-        pairs = zip(reversed(frames(first)), reversed(frames(second)), strict=False)
-        for one, other in ((one, other) for one, other in pairs if one != other):
-            file = self.sources[one.file]
-            theirs = file.statements_around(file.node_at(other))
-            for mine in file.statements_around(file.node_at(one)):
-                block = file.block_of(mine)
-                if (match := next((s for s in theirs if s in block), None)) and match is not mine:
-                    return Parting(file, block, mine, match)
-            break
-        raise NotApplicable
+    def common_block(self, first: Site, second: Site) -> CommonBlock:
+        pair = files.parting_frames(first, second)
+        found = pair and self.sources[pair[0].file].common_block(*pair)
+        if not pair or not found:
+            raise NotApplicable
+        return CommonBlock(self.sources[pair[0].file], *found)
 
     def fed_by(self, backward: Backward) -> list[Optimizer]:
         """One that never stepped may yet do so, with this gradient."""
@@ -135,7 +126,7 @@ class Program:
 def runs(file: File, statement: ast.stmt, site: Site | None) -> bool:
     if site is None or isinstance(statement, (ast.FunctionDef, ast.ClassDef)):
         return False
-    return any(file.covers(statement, frame) for frame in frames(site))
+    return any(file.covers(statement, frame) for frame in site.all_frames)
 
 
 def forward_sites(conflict: Conflict) -> set[Site]:

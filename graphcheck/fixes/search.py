@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from graphcheck.analysis.overwrites import Conflict
-from graphcheck.findings import Result
+from graphcheck.findings import Ending, Result
 from graphcheck.fixes import plan
 from graphcheck.fixes.edits import NotApplicable, Sources
-from graphcheck.fixes.observations import Run
+from graphcheck.fixes.observations import Measurements
 from graphcheck.fixes.plan import Candidate
-from graphcheck.fixes.program import Edit, Program, frames
+from graphcheck.fixes.program import Edit, Program
 from graphcheck.fixes.strategies.reorder import shares_parameters
 from graphcheck.fixes.trials import Trial, Trials
 from graphcheck.fixes.verify import Proof, Rejection, Unprovable, Verifier
@@ -37,7 +37,7 @@ def search(
     program = Program(original.sources, diagnosis)
     if not program.conflicts:
         return Repair(obstacle="only overwrites are repaired automatically")
-    if diagnosis.fault or diagnosis.outcome == "crashed":
+    if diagnosis.fault or diagnosis.ending is Ending.CRASHED:
         return Repair(obstacle="the run failed for another reason too, so there are no gradients to compare with")
     if not all(cause.edits for cause in plan.causes(program)) and not plan.last_resort(program):
         return Repair(obstacle="none of the known edits fits this code")
@@ -56,7 +56,7 @@ class _Search:
         self.repair = Repair()
         self._verifier, self._say = verifier, say
         self._tried = 0
-        self._shortcut: tuple[Candidate, Trial[Run]] | None = None
+        self._shortcut: tuple[Candidate, Trial[Measurements]] | None = None
 
     def run(self, original: Candidate, program: Program) -> None:
         proof = self._round(original, program, 1)
@@ -136,7 +136,7 @@ class _Search:
 
 def _wording(program: Program, conflict: Conflict) -> str:
     """What identifies a write across versions, in which its line number differs."""
-    span = frames(conflict.write.site)[0]
+    span = conflict.write.site.all_frames[0]
     with suppress(NotApplicable, IndexError):
         return program.sources[span.file].lines[span.line - 1].strip()
     return ""

@@ -11,7 +11,9 @@ from graphcheck.fixes.edits import Sources
 from graphcheck.fixes.program import Program
 
 
-def with_first_candidates(result: Result, diffs: bool) -> Result:
+def suggest(result: Result, *, diffs: bool = True) -> Result:
+    if not any(finding.conflicts for finding in result.findings):
+        return result
     sources = Sources()
     try:
         causes = plan.causes(Program(sources, result))

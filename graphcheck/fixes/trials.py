@@ -14,12 +14,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from graphcheck.findings import Result
+from graphcheck import debug
+from graphcheck.findings import Ending, Result
 from graphcheck.fixes.edits import Sources
-from graphcheck.fixes.observations import Run
+from graphcheck.fixes.observations import Measurements
 from graphcheck.runner.channel import Channel
-from graphcheck.runner.dry_run import RAN_ON_CPU, dry_run
-from graphcheck.runner.process import Ending, Launch, launched
+from graphcheck.runner.dry_run import dry_run
+from graphcheck.runner.process import EndedRun, Launch, launched
 
 _Outcome = TypeVar("_Outcome")
 
@@ -62,32 +63,32 @@ class Trials:
         sources: Sources,
         *,
         reference: bool = False,
-        still: bool = False,
+        zero_lr: bool = False,
         longer: bool = False,
-        give_up: Callable[[Run], bool] = lambda run: False,
-    ) -> Trial[Run]:
+        give_up: Callable[[Measurements], bool] = lambda run: False,
+    ) -> Trial[Measurements]:
         """As far as the diagnosis went. A run that is compared with another goes `longer`, as steps may have moved."""
         diagnosis = self._diagnosis
         limit = sum(diagnosis.steps.values()) or diagnosis.backwards
         limit += longer * (limit // (self._launch.settings.steps or limit) + len(diagnosis.steps))
         orders = {
             "reference": reference,
-            "still": still,
-            "limit": None if diagnosis.outcome == "finished" else limit,
+            "zero_lr": zero_lr,
+            "limit": None if diagnosis.ending is Ending.FINISHED else limit,
             "by_backward": not diagnosis.steps,
-            "remaps": RAN_ON_CPU in diagnosis.remarks,
+            "remaps": diagnosis.ran_on_cpu,
         }
 
-        def work(dropped: threading.Event) -> Run:
+        def work(dropped: threading.Event) -> Measurements:
             log = _Log()
 
             def follow(_: float, channel: Channel) -> None:
                 if dropped.is_set() or (log.read(channel) and give_up(log.run)):
                     raise _Dropped
 
-            with suppress(_Dropped), self._launch_of(sources, orders, follow) as launch, launched(launch) as ending:
-                log.read(ending.channel)
-                log.run.finished, log.run.failure = ending.how == "exited", _failure(ending)
+            with suppress(_Dropped), self._launch_of(sources, orders, follow) as launch, launched(launch) as run_end:
+                log.read(run_end.channel)
+                log.run.finished, log.run.failure = run_end.how == "exited", _failure(run_end)
             return log.run
 
         return self._start(work)
@@ -123,7 +124,7 @@ class Trials:
         )
         variables = (f"{name}={os.environ.get(name, value)}" for name, value in _ENVIRONMENT.items())
         command = (shutil.which("env") or "/usr/bin/env", *variables, *self._launch.command)
-        with open(os.devnull, "wb") as output:
+        with open(os.dup(2) if debug.is_on() else os.devnull, "wb") as output:
             yield Launch(
                 command=command,
                 settings=settings,
@@ -138,7 +139,7 @@ class _Log:
     """Follows the files that the processes of a trial append to."""
 
     def __init__(self) -> None:
-        self.run = Run()
+        self.run = Measurements()
         self._positions: dict[Path, int] = {}
 
     def read(self, channel: Channel) -> bool:
@@ -153,10 +154,10 @@ class _Log:
         return len(self.run.updates) > known
 
 
-def _failure(ending: Ending) -> str | None:
-    if ending.how == "timeout":
+def _failure(run_end: EndedRun) -> str | None:
+    if run_end.how == "timeout":
         return "runs out of time"
-    if ending.how != "exited" or not ending.status:
+    if run_end.how != "exited" or not run_end.status:
         return None
-    crash = b"".join(ending.channel.received("crash")[:1]).decode().partition("\n")[0]
-    return f"raises {crash}" if crash else f"exits with status {ending.status}"
+    crash = b"".join(run_end.channel.received("crash")[:1]).decode().partition("\n")[0]
+    return f"raises {crash}" if crash else f"exits with status {run_end.status}"

@@ -9,12 +9,12 @@ from functools import cached_property
 from typing import Literal
 
 from graphcheck import phrases
-from graphcheck.findings import Finding, Result
+from graphcheck.findings import Ending, Finding, Result
 from graphcheck.fixes.edits import Sources
-from graphcheck.fixes.observations import Comparison, Run
+from graphcheck.fixes.observations import Comparison, Measurements
 from graphcheck.fixes.plan import Candidate
 from graphcheck.fixes.trials import Trial, Trials
-from graphcheck.rules._conflicts import VERSION_ERROR
+from graphcheck.torch_api.messages import VERSION_ERROR
 
 _LONGEST_REASON = 140
 
@@ -47,7 +47,7 @@ class Verifier:
         self._reference = trials.measure(Sources(), reference=True)
 
     @cached_property
-    def reference(self) -> Run:
+    def reference(self) -> Measurements:
         run = self._reference.result()
         if run.failure:
             raise Unprovable(f"even with the old values kept, the script {_shortened(run.failure)}")
@@ -56,8 +56,8 @@ class Verifier:
         return run
 
     @cached_property
-    def _still_reference(self) -> Trial[Run]:
-        return self._trials.measure(Sources(), reference=True, still=True)
+    def _zero_lr_reference(self) -> Trial[Measurements]:
+        return self._trials.measure(Sources(), reference=True, zero_lr=True)
 
     @cached_property
     def _names(self) -> dict[int, str]:
@@ -71,18 +71,18 @@ class Verifier:
         again = self._trials.measure(Sources(), reference=True, longer=True).result()
         return self._compare(self.reference, again).training()
 
-    def _compare(self, expected: Run, actual: Run) -> Comparison:
+    def _compare(self, expected: Measurements, actual: Measurements) -> Comparison:
         return Comparison(expected, actual, self._names)
 
-    def run_plain(self, candidate: Candidate) -> Trial[Run]:
-        def differs(run: Run) -> bool:
+    def run_plain(self, candidate: Candidate) -> Trial[Measurements]:
+        def differs(run: Measurements) -> bool:
             if candidate.claims or not self._reference.future.done() or len(run.updates) > 64:
                 return False
             return bool(Comparison(self._reference.result(), run, {}).gradients())
 
         return self._trials.measure(candidate.sources, longer=True, give_up=differs)
 
-    def mismatch(self, plain: Run) -> str | None:
+    def mismatch(self, plain: Measurements) -> str | None:
         """Why a run is not exact."""
         comparison = self._compare(self.reference, plain)
         return comparison.gradients() or _shortened(plain.failure) or comparison.training() or comparison.state()
@@ -107,11 +107,11 @@ class Verifier:
             is_silent = any(finding.silent for finding in self._diagnosis.findings if finding.conflicts)
             return Rejection(candidate, outcome, self._selected(candidate, lint.result()) if is_silent else None)
 
-    def _exact(self, candidate: Candidate, plain: Run, cleanup: ExitStack) -> Proof | str:
+    def _exact(self, candidate: Candidate, plain: Measurements, cleanup: ExitStack) -> Proof | str:
         errors = self._compare(self.reference, plain).errors()
         return self.mismatch(plain) or Proof(candidate, "exact", errors, len(self.reference.updates), ())
 
-    def _changed(self, candidate: Candidate, plain: Run, cleanup: ExitStack) -> Proof | str:
+    def _changed(self, candidate: Candidate, plain: Measurements, cleanup: ExitStack) -> Proof | str:
         moving = self._compare(self.reference, plain)
         if reason := _shortened(plain.failure) or moving.steps():
             return reason
@@ -123,14 +123,14 @@ class Verifier:
             return reason
         trials = [
             self._trials.measure(candidate.sources, reference=True),
-            self._trials.measure(candidate.sources, reference=True, still=True, longer=True),
+            self._trials.measure(candidate.sources, reference=True, zero_lr=True, longer=True),
         ]
         for trial in trials:
             cleanup.callback(trial.drop)
-        own, still, before = (trial.result() for trial in (*trials, self._still_reference))
-        if failure := own.failure or still.failure or before.failure:
+        own, zero_lr, before = (trial.result() for trial in (*trials, self._zero_lr_reference))
+        if failure := own.failure or zero_lr.failure or before.failure:
             return f"could not be checked: a control run {_shortened(failure)}"
-        true, held = self._compare(own, plain), self._compare(before, still)
+        true, held = self._compare(own, plain), self._compare(before, zero_lr)
         if reason := true.gradients() or true.steps():
             return reason
         if candidate.claims == {"redone"}:
@@ -149,7 +149,7 @@ class Verifier:
     def _linted(self, proof: Proof, result: Result) -> Proof | Rejection:
         if any(finding.conflicts for finding in result.findings):
             return Rejection(proof.candidate, "leaves an overwrite", result)
-        if result.fault or not result.backwards or result.outcome == "crashed":
+        if result.fault or not result.backwards or result.ending is Ending.CRASHED:
             return Rejection(proof.candidate, "could not be checked by the rules")
         known = {(finding.rule, finding.optimizer) for finding in self._diagnosis.findings if finding.fails}
         if new := [f.rule for f in result.findings if f.fails and (f.rule, f.optimizer) not in known]:

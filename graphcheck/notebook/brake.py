@@ -8,9 +8,9 @@ import threading
 from types import FrameType
 from typing import Any
 
-from graphcheck import source
 from graphcheck.analysis.budget import Budget
 from graphcheck.analysis.history import History
+from graphcheck.source import files
 from graphcheck.trace import Backward, Event, Step
 
 
@@ -70,10 +70,10 @@ def _begins_another_round(event: Event, last: Event) -> bool:
 
 def _catches_all(file: str, line: int) -> bool:
     """Whether this line begins a handler that takes any BaseException and does not raise it again."""
-    return source.line(file, line).lstrip().startswith("except") and any(
+    return files.line(file, line).lstrip().startswith("except") and any(
         isinstance(handler, ast.ExceptHandler)
         and handler.lineno == line
         and (handler.type is None or "BaseException" in ast.unparse(handler.type))
         and not any(isinstance(node, ast.Raise) for node in ast.walk(handler))
-        for handler in ast.walk(source.tree(file))
+        for handler in ast.walk(files.tree(file))
     )

@@ -16,8 +16,10 @@ from contextlib import ExitStack
 from types import CodeType, FrameType
 from typing import Any, TypeAlias, TypeVar
 
-from graphcheck.record import stacks, torch_api
-from graphcheck.record.stacks import Owner
+from graphcheck import patching
+from graphcheck.record.readers import stacks
+from graphcheck.record.readers.stacks import Owner
+from graphcheck.torch_api import internals
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Profiler: TypeAlias = Callable[[FrameType, str, object], None]
@@ -43,9 +45,8 @@ def install(undo: ExitStack) -> None:
 
     convert_handlers(_shield)
     undo.callback(convert_handlers, _unshield)
-    undo.callback(vars(_signal).update, signal=set_handler, getsignal=get_handler)
-    _signal.signal = lambda number, handler: _unshield(set_handler(number, _shield(handler)))
-    _signal.getsignal = lambda number: _unshield(get_handler(number))
+    patching.patch(undo, _signal, "signal", lambda number, handler: _unshield(set_handler(number, _shield(handler))))
+    patching.patch(undo, _signal, "getsignal", lambda number: _unshield(get_handler(number)))
 
 
 def is_from_handler(error: BaseException) -> bool:
@@ -88,7 +89,7 @@ def _entry_frame(frame: FrameType | None) -> FrameType | None:
     while frame and stacks.owner(frame.f_code.co_filename) is Owner.PLATFORM:
         code = frame.f_code
         is_ours = code.co_filename.startswith(_RECORDER) and code.co_filename != __file__
-        if is_ours or code is torch_api.MODE_DISPATCHER or _is_finalizer(code):
+        if is_ours or code is internals.MODE_DISPATCHER or _is_finalizer(code):
             entry = frame
         frame = frame.f_back
     return entry

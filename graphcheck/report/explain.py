@@ -17,7 +17,7 @@ def page(rule: Rule) -> str:
     messages = "\n".join(f"- `{message}`" for message in rule.messages)
     sections = [
         f"## {rule.name}",
-        f"{rule.summary}\n\nSeverity: {rule.severity}.",
+        f"{rule.summary}\n\nSeverity: {rule.severity}{rule.severity_when}.",
         messages and f"PyTorch says:\n\n{messages}",
         f"### Why it is wrong\n\n{cleandoc(rule.why)}",
         f"### Bad\n\n```python\n{rule.example('bad')}```",

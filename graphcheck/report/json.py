@@ -4,17 +4,27 @@ from __future__ import annotations
 
 from typing import Any
 
-from graphcheck import source
-from graphcheck.findings import Finding, Result
+from graphcheck.findings import Ending, Finding, Result
+from graphcheck.source import files
 from graphcheck.trace import Span
 
 FORMAT = 1
+
+_OUTCOMES = {
+    Ending.STILL_RUNNING: "finished",
+    Ending.FINISHED: "finished",
+    Ending.STEPS_TAKEN: "stopped",
+    Ending.FAIL_FAST: "stopped",
+    Ending.INTERRUPTED: "stopped",
+    Ending.TIMEOUT: "timeout",
+    Ending.CRASHED: "crashed",
+}
 
 
 def document(result: Result) -> dict[str, Any]:
     return {
         "format": FORMAT,
-        "outcome": result.outcome,
+        "outcome": _OUTCOMES[result.ending],
         "backwards": result.backwards,
         "steps": result.steps,
         "findings": [_finding(finding) for finding in result.findings],
@@ -51,4 +61,4 @@ def _finding(finding: Finding) -> dict[str, Any]:
 
 
 def _place(span: Span | None) -> dict[str, Any] | None:
-    return span and {"file": source.shown_path(span.file), "line": span.line}
+    return span and {"file": files.shown_path(span.file), "line": span.line}

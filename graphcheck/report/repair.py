@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 
 from rich.text import Text
 
-from graphcheck import phrases, source
+from graphcheck import phrases
 from graphcheck.findings import Finding
 from graphcheck.report.terminal import diff, line
+from graphcheck.source import files
 
 if TYPE_CHECKING:
     from graphcheck.fixes.search import Repair
@@ -65,5 +66,5 @@ def _proof(proof: Proof, title: str) -> Iterator[Text]:
 
 
 def _finding(finding: Finding, version: str) -> str:
-    place = f"{source.shown_path(finding.blame.file)}:{finding.blame.line} {version}"
+    place = f"{files.shown_path(finding.blame.file)}:{finding.blame.line} {version}"
     return f"{finding.severity}[{finding.rule}] {finding.message} ({place})"

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import re
 from importlib import metadata
 from inspect import cleandoc
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from graphcheck import rules, source
+from graphcheck import rules
 from graphcheck.findings import Finding, Result
 from graphcheck.report import explain, summary
 from graphcheck.report.text import printable
 from graphcheck.rules._rule import Rule
+from graphcheck.source import files
 from graphcheck.trace import Span
 
 _SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
@@ -44,7 +44,7 @@ def _rule(rule: Rule) -> dict[str, Any]:
         "shortDescription": {"text": rule.summary},
         "fullDescription": {"text": " ".join(why.partition("\n\n")[0].split())},
         "help": {"text": why, "markdown": explain.page(rule)},
-        "defaultConfiguration": {"level": re.split(r"\W", rule.severity)[0]},  # the first of those that it can have
+        "defaultConfiguration": {"level": rule.severity},
     }
 
 
@@ -63,7 +63,7 @@ def _invocation(result: Result) -> dict[str, Any]:
 
 
 def _result(finding: Finding) -> dict[str, Any]:
-    related = [(label.span, label.text) for label in finding.labels]
+    related = [(label.span, label.caption) for label in finding.labels]
     # A label shows the caller's line where that reads better; the op that saved the tensor may lie deeper.
     if finding.tensors and (saved_at := finding.tensors[0].saved_at) and saved_at not in dict(related):
         related.append((saved_at, "the op that saves it"))
@@ -96,7 +96,7 @@ def _without_links(text: str) -> str:
 
 
 def _location(span: Span) -> dict[str, Any]:
-    path = Path(source.shown_path(span.file))
+    path = Path(files.shown_path(span.file))
     if path.is_absolute():  # outside the working directory, as an installed package may be
         artifact = {"uri": path.as_uri()}
     else:
@@ -106,11 +106,11 @@ def _location(span: Span) -> dict[str, Any]:
 
 def _region(span: Span) -> dict[str, int]:
     region = {"startLine": span.line, "endLine": span.end_line}
-    if span.column is not None and span.end_column is not None and source.line(span.file, span.line):
+    if span.column is not None and span.end_column is not None and files.line(span.file, span.line):
         region["startColumn"] = _column(span.file, span.line, span.column)
         region["endColumn"] = _column(span.file, span.end_line, span.end_column)
     return region
 
 
 def _column(file: str, line: int, offset: int) -> int:
-    return len(source.line(file, line).encode()[:offset].decode(errors="ignore")) + 1
+    return len(files.line(file, line).encode()[:offset].decode(errors="ignore")) + 1

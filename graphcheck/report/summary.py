@@ -5,25 +5,34 @@ from __future__ import annotations
 from collections import Counter
 
 from graphcheck import phrases
-from graphcheck.findings import Result
+from graphcheck.findings import Ending, Result
 
 _MAX_OPTIMIZERS = 6
+_ENDINGS = {
+    Ending.STILL_RUNNING: "the {subject} is still running",
+    Ending.FINISHED: "the {subject} finished",
+    Ending.STEPS_TAKEN: "",
+    Ending.FAIL_FAST: "stopped by --fail-fast",
+    Ending.INTERRUPTED: "interrupted",
+    Ending.TIMEOUT: "the {subject} {detail}",
+    Ending.CRASHED: "the {subject} {detail}",
+}
 
 
 def headline(result: Result) -> str:
     severities = Counter(finding.severity for finding in result.findings)
     found = ", ".join(phrases.plural(count, severity) for severity, count in severities.items())
-    ending = result.ending or {"finished": "the script finished", "crashed": "the script crashed"}.get(result.outcome)
+    ending = _ENDINGS[result.ending].format(subject=result.subject, detail=result.detail or "crashed")
     if result.status == 2:
         reason = "graphcheck failed" if result.fault else ending if result.was_cut_off else None
         seen = f"after {_extent(result)}" if result.backwards else "before any backward was seen"
         text = f"could not check: {reason} {seen}" if reason else "could not check: no backward was seen"
         return f"{text}; {found}" if found else text
-    if result.outcome == "stopped":
+    if result.ending in (Ending.STEPS_TAKEN, Ending.FAIL_FAST, Ending.INTERRUPTED):
         steps = [count for name, count in result.steps.items() if name not in result.lagging] or result.steps.values()
-        extent = phrases.plural(min(steps), "step") if steps else _extent(result)
-        text = f"{found or 'no findings'} in the first {extent.removeprefix('1 ')}"
-        return text + (f"; {result.ending}" if result.ending else "") + (f" ({_extent(result)})" if steps else "")
+        count, unit = (min(steps), "step") if steps else (result.backwards, "backward call")
+        text = f"{found or 'no findings'} in the first {unit if count == 1 else phrases.plural(count, unit)}"
+        return text + (f"; {ending}" if ending else "") + (f" ({_extent(result)})" if steps else "")
     return f"{found or 'no findings'}; {ending}" + (f" ({_extent(result)})" if result.backwards else "")
 
 

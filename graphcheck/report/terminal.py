@@ -10,10 +10,11 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from graphcheck import phrases, rules, source
+from graphcheck import phrases, rules
 from graphcheck.findings import DiffLine, Finding, Label, Result
 from graphcheck.report import summary
 from graphcheck.report.text import printable
+from graphcheck.source import files
 from graphcheck.trace import Span
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
@@ -56,6 +57,10 @@ def findings(found: Sequence[Finding]) -> Iterator[Text]:
         yield line()
 
 
+def diagnosis(found: Sequence[Finding]) -> Iterator[Text]:
+    yield from findings(found)
+
+
 def by_cause(found: Sequence[Finding]) -> list[list[Finding]]:
     """Those of one cause are shown together."""
     causes: dict[object, list[Finding]] = {}
@@ -66,7 +71,9 @@ def by_cause(found: Sequence[Finding]) -> list[list[Finding]]:
 
 def _block(together: list[Finding]) -> Iterator[Text]:
     first, style = together[0], _STYLES[together[0].severity]
-    labels = list({(label.span, label.text[:2]): label for f in reversed(together) for label in f.labels}.values())
+    labels = list(
+        {(label.span, label.number or label.text): label for f in reversed(together) for label in f.labels}.values()
+    )
     fixes = list(dict.fromkeys([*(f.fixes[0] for f in together if f.fixes), *first.fixes[1:]]))
     numbers = [label.span.line for label in labels] + [edit.line or 0 for fix in fixes for edit in fix.diff]
     width = max(2, len(str(max(numbers, default=0))))
@@ -74,7 +81,7 @@ def _block(together: list[Finding]) -> Iterator[Text]:
     also = f" (and {phrases.plural(len(together) - 1, 'more backward call')})" if together[1:] and first.use else ""
     yield line((f"{first.severity}[{first.rule}]", style), (f": {first.message}{also}", "bold"))
     for file in dict.fromkeys([first.blame.file, *(label.span.file for label in labels)]):
-        own = sorted((label for label in labels if label.span.file == file), key=lambda x: (x.span.line, x.text))
+        own = sorted((label for label in labels if label.span.file == file), key=lambda x: (x.span.line, x.caption))
         arrow, place = ("-->", first.blame) if file == first.blame.file else (":::", own[0].span)
         yield line((f"{'':{width}}{arrow} ", _GUTTER), _location(place))
         yield from _excerpt(own, width, style)
@@ -92,11 +99,11 @@ def _block(together: list[Finding]) -> Iterator[Text]:
 
 
 def _location(span: Span) -> str:
-    return f"{source.shown_path(span.file)}:{span.line}:{len(_before(span, span.column)) + 1}"
+    return f"{files.shown_path(span.file)}:{span.line}:{len(_before(span, span.column)) + 1}"
 
 
 def _before(span: Span, column: int | None) -> str:
-    text = source.line(span.file, span.line)
+    text = files.line(span.file, span.line)
     return text[: len(text) - len(text.lstrip())] if column is None else text.encode()[:column].decode(errors="ignore")
 
 
@@ -111,17 +118,20 @@ def _excerpt(labels: list[Label], width: int, style: str) -> Iterator[Text]:
         marks = list(on_line)
         file = marks[0].span.file
         if previous is not None and number == previous + 2:
-            yield line((f"{number - 1:>{width}} | ", _GUTTER), _shown(source.line(file, number - 1))[:_LONGEST_LINE])
+            yield line((f"{number - 1:>{width}} | ", _GUTTER), _shown(files.line(file, number - 1))[:_LONGEST_LINE])
         elif previous is not None and number > previous + 2:
             yield line(("...", _GUTTER))
-        text = _shown(source.line(file, number)).rstrip()
+        text = _shown(files.line(file, number)).rstrip()
         yield line((f"{number:>{width}} | ", _GUTTER), text[:_LONGEST_LINE], "..." * (len(text) > _LONGEST_LINE))
-        for span, words, primary in marks:
+        for mark in marks:
+            span = mark.span
             start = min(cell_len(_shown(_before(span, span.column))), _LONGEST_LINE)
             whole = span.end_line > span.line or span.end_column is None
             end = min(cell_len(text if whole else _shown(_before(span, span.end_column))), _LONGEST_LINE)
-            underline = ("^" if primary else "-") * max(1, end - start)
-            yield line((f"{empty} ", _GUTTER), " " * start, (f"{underline} {words}", style if primary else _GUTTER))
+            underline = ("^" if mark.primary else "-") * max(1, end - start)
+            yield line(
+                (f"{empty} ", _GUTTER), " " * start, (f"{underline} {mark.caption}", style if mark.primary else _GUTTER)
+            )
         previous = number
     yield line((empty, _GUTTER))
 
@@ -129,7 +139,7 @@ def _excerpt(labels: list[Label], width: int, style: str) -> Iterator[Text]:
 def diff(edits: Sequence[DiffLine], width: int, current_file: str | None = None) -> Iterator[Text]:
     for file, in_file in groupby(edits, lambda edit: edit.file):
         if file != current_file:
-            yield line((f"{'':{width}}::: ", _GUTTER), source.shown_path(file))
+            yield line((f"{'':{width}}::: ", _GUTTER), files.shown_path(file))
         current_file = file
         yield line((f"{'':{width}} |", _GUTTER))
         for sign, _, number, text in in_file:

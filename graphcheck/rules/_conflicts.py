@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
 
-from graphcheck import phrases, source
+from graphcheck import phrases
 from graphcheck.analysis import Analysis
 from graphcheck.analysis.overwrites import Conflict
 from graphcheck.findings import Finding, Fix, Label, Tensor
-from graphcheck.rules._rule import BACKWARD, labels, same_function
+from graphcheck.rules._rule import BACKWARD, labels
+from graphcheck.source import files
+from graphcheck.torch_api.messages import VERSION_ERROR
 from graphcheck.trace import Backward, GradientAccess, Leaves, Optimizer, StaleRead, Step, Write
-
-VERSION_ERROR = "one of the variables needed for gradient computation has been modified by an inplace operation"
 
 
 @dataclass(frozen=True)
@@ -104,9 +104,9 @@ class Case:
             ),
             fixes=tuple(fixes),
             labels=(
-                Label(saved_at, f"1. {saves}"),
-                *labels(write.site, f"2. {writes}", primary=True, calls=(write.op,), apart_from=backward.site),
-                *labels(backward.site, f"3. {needs}", calls=BACKWARD, apart_from=write.site),
+                Label(saved_at, f"{saves}", number=1),
+                *labels(write.site, f"{writes}", number=2, primary=True, calls=(write.op,), apart_from=backward.site),
+                *labels(backward.site, f"{needs}", number=3, calls=BACKWARD, apart_from=write.site),
             ),
             notes=tuple(notes),
             raised=VERSION_ERROR if first.raises else None,
@@ -158,7 +158,9 @@ def cases(analysis: Analysis, belongs: Callable[[Conflict], bool]) -> Iterator[C
     for conflict in filter(belongs, analysis.overwrites.conflicts.values()):
         write, backward = conflict.write.site, conflict.backward.site
         # A helper that steps for several optimizers stands for the lines that call it.
-        callers = (write.parting_from(backward), backward.parting_from(write)) if same_function(write, backward) else ()
+        callers = (
+            (write.parting_from(backward), backward.parting_from(write)) if files.same_function(write, backward) else ()
+        )
         by_lines.setdefault((write.span, write.library, backward.span, backward.library, callers), []).append(conflict)
     return (Case(analysis, tuple(conflicts)) for conflicts in by_lines.values())
 
@@ -172,7 +174,7 @@ def name_of(read: StaleRead) -> str | None:
         span = made.library if made.library and made.span == read.write.site.span else made.span
         return f"{phrases.code(span)} ({phrases.line(span, read.write.site.span)})"
     site = read.write.site
-    return read.name or (source.written_name(site.library or site.span) if read.write.seen else None)
+    return read.name or (files.written_name(site.library or site.span) if read.write.seen else None)
 
 
 def _why_silent(read: StaleRead) -> str:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import ast
 
-from graphcheck import phrases, source
+from graphcheck import phrases
 from graphcheck.findings import Fix
-from graphcheck.trace import Backward, Cut, Site, Span
+from graphcheck.source import files
+from graphcheck.trace import Backward, GraphCut, Site, Span
 
 _ADVICE = {
     "no_grad": ("leave-no-grad", "run this forward outside no_grad"),
@@ -25,7 +26,7 @@ _ESCAPES = ("item", "tolist", "numpy", "__array__", "__float__", "__int__", "ten
 _CHOICES = ("argmax", "argmin", "max", "min", "argsort", "topk", "sort", "multinomial")
 
 
-def blamed(cut: Cut) -> Site:
+def blamed(cut: GraphCut) -> Site:
     """For no_grad, the line inside that block, and not the layer that it calls."""
     assert cut.site is not None
     if cut.kind == "no_grad":
@@ -36,14 +37,14 @@ def blamed(cut: Cut) -> Site:
 
 
 def _in_no_grad(span: Span) -> bool:
-    nodes = source.enclosing(span)
+    nodes = files.enclosing(span)
     switches = [item.context_expr for node in nodes for item in getattr(node, "items", ())]
     switches += [decorator for node in nodes for decorator in getattr(node, "decorator_list", ())]
     names = [ast.unparse(getattr(switch, "func", switch)) for switch in switches]
     return any(name.endswith(("no_grad", "inference_mode", "set_grad_enabled")) for name in names)
 
 
-def effect(cut: Cut) -> str:
+def effect(cut: GraphCut) -> str:
     networks = phrases.networks(cut.leaves)
     return {
         "no_grad": f"runs {networks} with gradients switched off",
@@ -53,7 +54,7 @@ def effect(cut: Cut) -> str:
     }.get(cut.kind, f"cuts the graph here, so that nothing leads back to {networks}")
 
 
-def advice(cut: Cut) -> Fix:
+def advice(cut: GraphCut) -> Fix:
     if cut.kind in _ADVICE:
         return Fix(*_ADVICE[cut.kind])
     if cut.kind in _ESCAPES:
@@ -71,12 +72,12 @@ def advice(cut: Cut) -> Fix:
     )
 
 
-def likeliest_first(cuts: list[Cut]) -> list[Cut]:
+def likeliest_first(cuts: list[GraphCut]) -> list[GraphCut]:
     """A target is cut on purpose, nearly always by detach or no_grad, so any other kind of cut comes first."""
     return sorted(cuts, key=lambda cut: cut.kind in ("detach", "no_grad", "grad"))
 
 
-def reaching(backward: Backward) -> list[Cut]:
+def reaching(backward: Backward) -> list[GraphCut]:
     """The cuts on the way to a loss. Where a value went through Python or NumPy, the source shows its way."""
     found = [cut for cut in backward.cuts if cut.site and cut.leaves]
     ends = [cut.site for cut in backward.cuts if cut.kind == "rebuilt" and cut.site]
@@ -88,20 +89,20 @@ def reaching(backward: Backward) -> list[Cut]:
 def _feeds(start: Site, end: Site) -> bool:
     """Whether variables and return values lead from one call to the other."""
     for frame in start.frames:
-        function = source.function_at(frame)
+        function = files.function_at(frame)
         for index, goal in enumerate(end.frames):
-            if goal.file == frame.file and source.function_at(goal) is function:
+            if goal.file == frame.file and files.function_at(goal) is function:
                 arrives = all(map(_uses_an_argument, end.frames[:index]))
-                return arrives and source.statement_at(frame) in source.statements_feeding(goal)
+                return arrives and files.statement_at(frame) in files.statements_feeding(goal)
         returns = [node for node in ast.walk(function) if isinstance(node, ast.Return)] if function else []
-        feeding = [s for node in returns for s in source.statements_feeding(source.span_of(node, frame.file))]
-        if source.statement_at(frame) not in feeding:
+        feeding = [s for node in returns for s in files.statements_feeding(files.span_of(node, frame.file))]
+        if files.statement_at(frame) not in feeding:
             return False
     return False
 
 
 def _uses_an_argument(span: Span) -> bool:
-    function = source.function_at(span)
+    function = files.function_at(span)
     arguments = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)} if function else set()
-    names = (node for statement in source.statements_feeding(span) for node in ast.walk(statement))
+    names = (node for statement in files.statements_feeding(span) for node in ast.walk(statement))
     return any(isinstance(node, ast.Name) and node.id in arguments - {"self"} for node in names)

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from textwrap import dedent
 
-from graphcheck import phrases, source
+from graphcheck import phrases
 from graphcheck.analysis import Analysis
-from graphcheck.findings import Finding, Label, Tensor
+from graphcheck.findings import Finding, Label, Severity, Tensor
+from graphcheck.source import files
 from graphcheck.trace import Leaf, Site
 
 _IMPORTS = "import torch\nfrom torch import nn\n"
@@ -19,7 +20,8 @@ class Rule:
     name: str
     check: Callable[[Analysis], Iterable[Finding]]
     summary: str
-    severity: str
+    severity: Severity  # the usual one
+    severity_when: str = ""  # the conditions for it and for others, in words that follow it
     why: str
     bad: str
     good: str
@@ -34,24 +36,25 @@ class Rule:
 
 
 def labels(
-    site: Site, text: str, *, primary: bool = False, calls: tuple[str, ...] = (), apart_from: Site | None = None
+    site: Site,
+    text: str,
+    *,
+    number: int | None = None,
+    primary: bool = False,
+    calls: tuple[str, ...] = (),
+    apart_from: Site | None = None,
 ) -> list[Label]:
     """A label on the user's line, with the lines that are needed to make sense of it.
 
     `calls` are the names by which the user's line would itself make this call; failing that, the library's line is
     shown too. Where `apart_from` shares the line's helper function, the line that called the helper is shown.
     """
-    found = [Label(site.span, text, primary)]
-    number = text[:3] if text[1:3] == ". " else ""
+    found = [Label(site.span, text, primary, number)]
     if site.library and calls and not phrases.makes_call(site, *calls):
-        found.append(Label(site.library, f"{number}by way of this line"))
-    if apart_from and (caller := site.parting_from(apart_from)) != site.span and same_function(site, apart_from):
-        found.append(Label(caller, f"{number}called from here"))
+        found.append(Label(site.library, "by way of this line", number=number))
+    if apart_from and (caller := site.parting_from(apart_from)) != site.span and files.same_function(site, apart_from):
+        found.append(Label(caller, "called from here", number=number))
     return found
-
-
-def same_function(first: Site, second: Site) -> bool:
-    return first.span.file == second.span.file and source.function_at(first.span) is source.function_at(second.span)
 
 
 def tensors(leaves: Iterable[Leaf]) -> tuple[Tensor, ...]:

@@ -84,7 +84,8 @@ RULE = Rule(
     name="ddp-reduction",
     check=check,
     summary="DistributedDataParallel gets no gradient for a parameter, or gets it twice.",
-    severity="error, when PyTorch's error ends the run",
+    severity="error",
+    severity_when=", when PyTorch's error ends the run",
     messages=(
         "Expected to have finished reduction in the prior iteration before starting a new one",
         "Expected to mark a variable ready only once",

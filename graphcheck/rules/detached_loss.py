@@ -3,12 +3,13 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from graphcheck import phrases, source
+from graphcheck import phrases
 from graphcheck.analysis import Analysis
 from graphcheck.findings import Finding, Fix, Label
 from graphcheck.rules import _cuts
 from graphcheck.rules._rule import BACKWARD, Rule, labels, tensors
-from graphcheck.trace import Cut, Leaves, NoGraph
+from graphcheck.source import files
+from graphcheck.trace import GraphCut, Leaves, NoGraph
 
 _MAX_SHOWN = 4
 
@@ -20,7 +21,7 @@ def check(analysis: Analysis) -> Iterator[Finding]:
     backward, loss = event.backward, phrases.loss(event.backward.site)
     wanted = event.unused or backward.inputs or analysis.ledger.owned
     causes = _causes(_cuts.reaching(backward), wanted)
-    if (switch := event.switched_off_at) and isinstance(source.statement_at(switch.span), ast.Expr):
+    if (switch := event.switched_off_at) and isinstance(files.statement_at(switch.span), ast.Expr):
         causes = [cut._replace(kind="grad_mode", site=switch) for cut in causes if cut.kind == "no_grad"][:1] or causes
 
     problem = f"does not depend on {phrases.networks(event.unused)}" if event.unused else "has no graph"
@@ -34,8 +35,10 @@ def check(analysis: Analysis) -> Iterator[Finding]:
         blame = _cuts.blamed(causes[0])
         message = f"{loss} {problem}, because of {phrases.code(blame.span)}"
         for cut in causes[:_MAX_SHOWN]:
-            marks += labels(_cuts.blamed(cut), f"1. {_cuts.effect(cut)}", primary=cut is causes[0], calls=(cut.kind,))
-        marks += labels(backward.site, "2. finds no way back", calls=BACKWARD)
+            marks += labels(
+                _cuts.blamed(cut), f"{_cuts.effect(cut)}", number=1, primary=cut is causes[0], calls=(cut.kind,)
+            )
+        marks += labels(backward.site, "finds no way back", number=2, calls=BACKWARD)
         if len(causes) > 1:
             notes.append("each of these cuts lies on a way to the loss; one of them may be meant, as for a target")
         fixes = [_cuts.advice(cut) for cut in causes[:_MAX_SHOWN]]
@@ -69,12 +72,12 @@ def check(analysis: Analysis) -> Iterator[Finding]:
     )
 
 
-def _causes(cuts: list[Cut], wanted: Leaves) -> list[Cut]:
+def _causes(cuts: list[GraphCut], wanted: Leaves) -> list[GraphCut]:
     """One cut a line: those that lead back to what should be trained, or failing that the freezes."""
     relevant = [cut._replace(leaves=cut.leaves & wanted) for cut in cuts if cut.leaves & wanted]
     candidates = relevant or cuts
     chosen = [cut for cut in candidates if cut.kind != "frozen"] or candidates
-    by_line: dict[object, Cut] = {}
+    by_line: dict[object, GraphCut] = {}
     for cut in _cuts.likeliest_first(chosen):
         line = _cuts.blamed(cut).span[:2]
         first = by_line.setdefault(line, cut)
@@ -86,7 +89,8 @@ RULE = Rule(
     name="detached-loss",
     check=check,
     summary="The loss has no graph, because an op cut it off from the parameters.",
-    severity="error, when PyTorch's error ends the run",
+    severity="error",
+    severity_when=", when PyTorch's error ends the run",
     messages=(
         "element 0 of tensors does not require grad and does not have a grad_fn",
         "One of the differentiated Tensors appears to not have been used in the graph",

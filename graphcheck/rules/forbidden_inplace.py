@@ -2,32 +2,33 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from graphcheck import phrases, source
+from graphcheck import phrases
 from graphcheck.analysis import Analysis
 from graphcheck.findings import Finding, Fix, Label, Tensor
 from graphcheck.rules._rule import Rule, labels
 from graphcheck.rules._writes import out_of_place
-from graphcheck.trace import RefusedWrite
+from graphcheck.source import files
+from graphcheck.trace import RefusedWrite, Unwritable
 
-# Words of PyTorch's message, what the target is, and what its origin did.
-_KINDS = (
-    ("a view of a leaf", "a view of a leaf that requires grad", "makes that leaf"),
-    ("a leaf Variable", "a leaf that requires grad", "makes it a leaf that requires grad"),
-    ("multiple views", "one of several views from one op", "returns several views of one tensor"),
-    ("custom Function", "a view from a custom Function or a backward hook", "returns a view of its input"),
-    ("no_grad mode", "a view that was made under no_grad", "makes that view"),
-    ("", "a view that autograd cannot track", "makes that view"),
-)
+# What the target is, and what its origin did.
+_WORDS = {
+    Unwritable.VIEW_OF_LEAF: ("a view of a leaf that requires grad", "makes that leaf"),
+    Unwritable.LEAF: ("a leaf that requires grad", "makes it a leaf that requires grad"),
+    Unwritable.ONE_OF_SEVERAL_VIEWS: ("one of several views from one op", "returns several views of one tensor"),
+    Unwritable.VIEW_FROM_FUNCTION: ("a view from a custom Function or a backward hook", "returns a view of its input"),
+    Unwritable.VIEW_FROM_NO_GRAD: ("a view that was made under no_grad", "makes that view"),
+    Unwritable.OTHER_VIEW: ("a view that autograd cannot track", "makes that view"),
+}
 
 
 def check(analysis: Analysis) -> Iterator[Finding]:
     event = analysis.history.last_refusal(RefusedWrite)
     if event is None:
         return
-    kind, origin = next((kind, origin) for words, kind, origin in _KINDS if words in event.message)
+    kind, origin = _WORDS[event.target]
     if event.leaf and event.made_by:
         origin = "makes that view"
-    target = source.written_name(event.site.library or event.site.span) or event.name or "its target"
+    target = files.written_name(event.site.library or event.site.span) or event.name or "its target"
     fixes = [Fix("clone", f"clone {target} first, and write into the clone")]
     if rewritten := out_of_place(event.site, event.op):
         fixes.insert(0, Fix("out-of-place", rewritten))
@@ -38,7 +39,7 @@ def check(analysis: Analysis) -> Iterator[Finding]:
         )
     else:
         notes.append("no_grad or .data would stop the error, and the written value would get no gradient")
-    marks = [Label(event.made_at.span, f"1. {origin}")] if event.made_at else []
+    marks = [Label(event.made_at.span, f"{origin}", number=1)] if event.made_at else []
     yield Finding(
         rule=RULE.name,
         severity="error",
@@ -50,7 +51,9 @@ def check(analysis: Analysis) -> Iterator[Finding]:
         fixes=tuple(fixes),
         labels=(
             *marks,
-            *labels(event.site, f"{'2. ' * len(marks)}autograd refuses this write", primary=True, calls=(event.op,)),
+            *labels(
+                event.site, "autograd refuses this write", number=2 if marks else None, primary=True, calls=(event.op,)
+            ),
         ),
         notes=tuple(notes),
         raised=event.message,
@@ -64,7 +67,8 @@ RULE = Rule(
     name="forbidden-inplace",
     check=check,
     summary="Autograd refuses a write to a leaf that requires grad, or to a view that it cannot track.",
-    severity="error, when PyTorch's error ends the run",
+    severity="error",
+    severity_when=", when PyTorch's error ends the run",
     messages=(
         "a leaf Variable that requires grad is being used in an in-place operation",
         "a view of a leaf Variable that requires grad is being used in an in-place operation",

@@ -6,6 +6,7 @@ from graphcheck import phrases
 from graphcheck.analysis import Analysis
 from graphcheck.findings import Finding, Fix, Label
 from graphcheck.rules._rule import BACKWARD, Rule, labels
+from graphcheck.torch_api.messages import FREED_GRAPH
 from graphcheck.trace import FreedGraph, Step
 
 
@@ -30,14 +31,16 @@ def _finding(event: FreedGraph, step: Step | None) -> Finding:
         fixes = [Fix("redo-forward", "compute the loss afresh for each backward")]
     elif freer is backward:
         blame, message = entered, f"reentrant checkpoints share {value}, and the first to run backward frees its graph"
-        marks = labels(entered, "1. is used inside several checkpoints without being their argument", primary=True)
-        marks += labels(backward.site, "2. runs a backward of its own for each of them", calls=BACKWARD)
+        marks = labels(
+            entered, "is used inside several checkpoints without being their argument", number=1, primary=True
+        )
+        marks += labels(backward.site, "runs a backward of its own for each of them", number=2, calls=BACKWARD)
         notes = [f"a detach would stop the error, and with it the training of {phrases.networks(event.leads_to)}"]
         fixes = [Fix("non-reentrant", "pass use_reentrant=False to checkpoint, or pass this tensor as an argument")]
     elif freer.site == backward.site:
         blame, message = entered, f"{value} is carried into a later iteration, whose backward finds its graph freed"
-        marks = labels(entered, "1. computed in an earlier iteration, and kept with its graph", primary=True)
-        marks += labels(backward.site, "2. frees that graph, then needs it again next time", calls=BACKWARD)
+        marks = labels(entered, "computed in an earlier iteration, and kept with its graph", number=1, primary=True)
+        marks += labels(backward.site, "frees that graph, then needs it again next time", number=2, calls=BACKWARD)
         fixes = [
             Fix(
                 "detach", f"if it is a state or a stored value, detach the result of {forward} where it is carried over"
@@ -52,11 +55,11 @@ def _finding(event: FreedGraph, step: Step | None) -> Finding:
     else:
         first = phrases.backward(freer.site)
         blame, message = freer.site, f"{first} frees a graph that {needing} still needs"
-        marks = [Label(entered.parting_from(freer.site), "1. both losses depend on this")]
+        marks = [Label(entered.parting_from(freer.site), "both losses depend on this", number=1)]
         marks += labels(
-            freer.site, "2. frees its saved tensors", primary=True, calls=BACKWARD, apart_from=backward.site
+            freer.site, "frees its saved tensors", number=2, primary=True, calls=BACKWARD, apart_from=backward.site
         )
-        marks += labels(backward.site, "3. needs them again", calls=BACKWARD, apart_from=freer.site)
+        marks += labels(backward.site, "needs them again", number=3, calls=BACKWARD, apart_from=freer.site)
         fixes = [
             Fix(
                 "detach",
@@ -79,7 +82,7 @@ def _finding(event: FreedGraph, step: Step | None) -> Finding:
         fixes=tuple(fixes),
         labels=tuple(marks),
         notes=tuple(notes),
-        raised=RULE.messages[0],
+        raised=FREED_GRAPH,
         leaves=event.leads_to,
         sites=(blame, backward.site),
     )
@@ -90,7 +93,7 @@ RULE = Rule(
     check=check,
     summary="A backward needs saved tensors that an earlier backward has freed.",
     severity="error",
-    messages=("Trying to backward through the graph a second time",),
+    messages=(FREED_GRAPH,),
     why="""
         A backward frees what its graph has saved. A second one meets the same graph when two losses share a forward,
         when a state or a cached table is carried into the next iteration, or when reentrant checkpoints share a

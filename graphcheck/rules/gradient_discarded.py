@@ -37,9 +37,9 @@ def check(analysis: Analysis) -> Iterator[Finding]:
                 ),
             ),
             labels=(
-                *labels(backward.site, f"1. computes gradients for {phrases.networks(leaves)}", calls=BACKWARD),
-                *(labels(clear, "2. clears them", primary=True, calls=CLEAR) if clear else ()),
-                *labels(step.site, f"3. {left}", primary=not clear, calls=STEP),
+                *labels(backward.site, f"computes gradients for {phrases.networks(leaves)}", number=1, calls=BACKWARD),
+                *(labels(clear, "clears them", number=2, primary=True, calls=CLEAR) if clear else ()),
+                *labels(step.site, f"{left}", number=3, primary=not clear, calls=STEP),
             ),
             notes=() if total else ("this is right as it is only if those batches are dropped on purpose",),
             leaves=leaves,
@@ -51,7 +51,8 @@ RULE = Rule(
     name="gradient-discarded",
     check=check,
     summary="Gradient is cleared before any optimizer has applied it.",
-    severity="error when the step is left with nothing; warning when it is left with a part",
+    severity="error",
+    severity_when=" when the step is left with nothing; warning when it is left with a part",
     about_flow=True,
     outranks=("no-gradient",),
     why="""

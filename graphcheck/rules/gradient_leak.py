@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from graphcheck import phrases
 from graphcheck.analysis import Analysis
-from graphcheck.analysis.ledger import Ledger, Mix
+from graphcheck.analysis.ledger import Ledger, MixedGradient
 from graphcheck.findings import Finding, Fix, Severity
 from graphcheck.rules._rule import BACKWARD, STEP, Rule, labels, tensors
 from graphcheck.trace import Backward, Leaves, Optimizer
@@ -14,22 +14,22 @@ def check(analysis: Analysis) -> Iterator[Finding]:
     reported = set()
     for counted in analysis.ledger.mixes.values():
         mix = counted.first
-        key = mix.step.optimizer.name, mix.guest.site
+        key = mix.step.optimizer.name, mix.foreign.site
         if key not in reported and (finding := _judge(analysis.ledger, mix, counted.count)):
             reported.add(key)
             yield finding
 
 
-def _judge(ledger: Ledger, mix: Mix, count: int) -> Finding | None:
-    victim = mix.step.optimizer
-    for owner in ledger.appliers(mix.guest.site):
-        theirs, ours = owner.parameters - victim.parameters, mix.leaves - owner.parameters
-        if not (_lies_behind(theirs, ours, mix.guest) or _lies_behind(ours, theirs, mix.host)):
+def _judge(ledger: Ledger, mix: MixedGradient, count: int) -> Finding | None:
+    optimizer = mix.step.optimizer
+    for owner in ledger.appliers(mix.foreign.site):
+        theirs, ours = owner.parameters - optimizer.parameters, mix.leaves - owner.parameters
+        if not (_lies_behind(theirs, ours, mix.foreign) or _lies_behind(ours, theirs, mix.intended)):
             continue
-        steps = [step for step in mix.guest_applied if step.optimizer is owner and step.clock < mix.host.clock]
-        if steps and not any(step.optimizer is owner for step in mix.host_applied):
+        steps = [step for step in mix.foreign_applied if step.optimizer is owner and step.clock < mix.intended.clock]
+        if steps and not any(step.optimizer is owner for step in mix.intended_applied):
             return _finding(mix, count, "error", ours, owner)
-        if owner not in ledger.appliers(mix.host.site):
+        if owner not in ledger.appliers(mix.intended.site):
             return _finding(mix, count, "warning", ours, owner)
     if mix.read_inputs:
         return _finding(mix, count, "warning", mix.leaves, None)
@@ -40,49 +40,54 @@ def _lies_behind(earlier: Leaves, later: Leaves, backward: Backward) -> bool:
     return any(layer.uses & later and layer.follows(earlier) for layer in backward.layers)
 
 
-def _finding(mix: Mix, count: int, severity: Severity, leaves: Leaves, owner: Optimizer | None) -> Finding:
-    guest, host, victim = mix.guest, mix.host, mix.step.optimizer
-    loss, networks = phrases.loss(guest.site), phrases.networks(leaves)
+def _finding(mix: MixedGradient, count: int, severity: Severity, leaves: Leaves, owner: Optimizer | None) -> Finding:
+    foreign, intended, optimizer = mix.foreign, mix.intended, mix.step.optimizer
+    loss, networks = phrases.loss(foreign.site), phrases.networks(leaves)
     if owner:
         purpose = f"is for {owner.name}"
         fixes = [
-            Fix("inputs", f"keep {loss} to its own parameters: pass {phrases.inputs_argument(owner.parameters, guest)}")
+            Fix(
+                "inputs",
+                f"keep {loss} to its own parameters: pass {phrases.inputs_argument(owner.parameters, foreign)}",
+            )
         ]
     else:
         purpose = "is for the gradient of an input"
         fixes = [Fix("inputs", f"take that gradient with torch.autograd.grad({loss}, ...), which fills no .grad")]
-    if guest.clock < host.clock:
-        fixes.append(Fix("clear", f"call {victim.name}.zero_grad() just before {phrases.backward(host.site)}"))
-    intended = f"this is right as it is only if {loss} is meant to train {networks} too"
+    if foreign.clock < intended.clock:
+        fixes.append(Fix("clear", f"call {optimizer.name}.zero_grad() just before {phrases.backward(intended.site)}"))
+    caveat = f"this is right as it is only if {loss} is meant to train {networks} too"
     return Finding(
         rule=RULE.name,
         severity=severity,
-        message=f"the gradient of {loss} leaks into {networks}, and {victim.name}.step() applies it",
-        blame=guest.site.span,
+        message=f"the gradient of {loss} leaks into {networks}, and {optimizer.name}.step() applies it",
+        blame=foreign.site.span,
         use=mix.step.site.span,
         count=count,
-        optimizer=victim.name,
+        optimizer=optimizer.name,
         tensors=tensors(leaves),
         fixes=tuple(fixes),
         labels=(
             *labels(
-                guest.site,
-                f"1. {purpose}, but also adds to the gradient of {networks}",
+                foreign.site,
+                f"{purpose}, but also adds to the gradient of {networks}",
+                number=1,
                 primary=True,
                 calls=BACKWARD,
-                apart_from=host.site,
+                apart_from=intended.site,
             ),
             *labels(
-                host.site,
-                f"2. gives the gradient that {victim.name} is meant to apply",
+                intended.site,
+                f"gives the gradient that {optimizer.name} is meant to apply",
+                number=2,
                 calls=BACKWARD,
-                apart_from=guest.site,
+                apart_from=foreign.site,
             ),
-            *labels(mix.step.site, "3. applies the sum of both", calls=STEP),
+            *labels(mix.step.site, "applies the sum of both", number=3, calls=STEP),
         ),
-        notes=(intended,) if severity == "warning" else (),
+        notes=(caveat,) if severity == "warning" else (),
         leaves=leaves,
-        sites=(guest.site, mix.step.site),
+        sites=(foreign.site, mix.step.site),
     )
 
 
@@ -90,7 +95,8 @@ RULE = Rule(
     name="gradient-leak",
     check=check,
     summary="A step applies gradient from a loss that is meant for another network.",
-    severity="error when the other optimizer has already stepped on that loss; otherwise warning",
+    severity="error",
+    severity_when=" when the other optimizer has already stepped on that loss; otherwise warning",
     about_flow=True,
     why="""
         `backward()` adds to the `.grad` of every parameter behind the loss, whichever optimizer it belongs to. A

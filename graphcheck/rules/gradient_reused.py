@@ -23,9 +23,13 @@ def check(analysis: Analysis) -> Iterator[Finding]:
             tensors=tensors(leaves),
             fixes=(Fix("clear", f"call {name}.zero_grad() once between each step and the next backward"),),
             labels=(
-                *labels(backward.site, f"1. adds to the gradient of {networks}", calls=BACKWARD),
+                *labels(backward.site, f"adds to the gradient of {networks}", number=1, calls=BACKWARD),
                 *labels(
-                    step.site, "2. applies it, and again next time, as nothing has cleared it", primary=True, calls=STEP
+                    step.site,
+                    "applies it, and again next time, as nothing has cleared it",
+                    number=2,
+                    primary=True,
+                    calls=STEP,
                 ),
             ),
             notes=()
@@ -40,7 +44,8 @@ RULE = Rule(
     name="gradient-reused",
     check=check,
     summary="A step applies gradient that the same optimizer has applied before.",
-    severity="error; warning when no backward lies between the two steps",
+    severity="error",
+    severity_when="; warning when no backward lies between the two steps",
     about_flow=True,
     why="""
         Gradients add up until they are cleared. Without `zero_grad()`, or with one on the wrong module or in a branch

@@ -3,10 +3,11 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from graphcheck import phrases, source
+from graphcheck import phrases
 from graphcheck.analysis import Analysis
 from graphcheck.findings import Finding, Fix, Label
 from graphcheck.rules._rule import Rule
+from graphcheck.source import files
 from graphcheck.trace import Holder, Span
 
 
@@ -42,9 +43,9 @@ def _list_and_append(holder: Holder) -> tuple[str, Span] | None:
         name = name.rpartition("[")[0]
         ending = "." + name.rpartition(".")[2].replace('"', "'") + ".append"
         appends = [
-            source.span_of(node, file)
+            files.span_of(node, file)
             for file in dict.fromkeys(frame.file for frame in holder.site.frames)
-            for node in ast.walk(source.tree(file))
+            for node in ast.walk(files.tree(file))
             if isinstance(node, ast.Call) and f".{ast.unparse(node.func)}".endswith(ending)
         ]
         if len(appends) == 1:

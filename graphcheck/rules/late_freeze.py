@@ -40,9 +40,9 @@ def check(analysis: Analysis) -> Iterator[Finding]:
                 ),
             ),
             labels=(
-                *labels(blame, "1. switches requires_grad after the forward has run", primary=True),
-                *labels(backward.site, f"2. gives {networks} no gradient", calls=BACKWARD),
-                *labels(step.site, "3. skips them", calls=STEP),
+                *labels(blame, "switches requires_grad after the forward has run", number=1, primary=True),
+                *labels(backward.site, f"gives {networks} no gradient", number=2, calls=BACKWARD),
+                *labels(step.site, "skips them", number=3, calls=STEP),
             ),
             notes=("a parameter gets gradient only if the flag is on both at the forward and at the backward",),
             leaves=frozenset(leaves),

@@ -8,7 +8,7 @@ from graphcheck.analysis.ledger import Account, Ledger
 from graphcheck.findings import Finding, Fix, Label, Severity
 from graphcheck.rules import _cuts
 from graphcheck.rules._rule import BACKWARD, STEP, Rule, labels, tensors
-from graphcheck.trace import Backward, Cut, Leaves, Site
+from graphcheck.trace import Backward, GraphCut, Leaves, Site
 
 
 def check(analysis: Analysis) -> Iterator[Finding]:
@@ -37,16 +37,16 @@ def _judge(ledger: Ledger, account: Account, starved: Leaves, *, whole: bool) ->
     if not whole:
         return None
     name, step = account.optimizer.name, account.last_step
-    if strays := _only_receivers(ledger):
+    if unoptimized := _only_receivers(ledger):
         blame = account.optimizer.created or step.site
         marks = [Label(blame.span, "takes parameters that get no gradient", primary=True)]
         marks += labels(step.site, "changes nothing", calls=STEP)
-        message = f"the gradient goes to {phrases.networks(strays)}, but {name} holds other parameters"
+        message = f"the gradient goes to {phrases.networks(unoptimized)}, but {name} holds other parameters"
         fix = Fix(
             "rebuild-optimizer",
             f"create {name} from the model that runs, after its parameters were added, replaced or moved",
         )
-        return _finding(account, "error", message, blame, None, starved | strays, marks, fix)
+        return _finding(account, "error", message, blame, None, starved | unoptimized, marks, fix)
     marks = labels(step.site, f"has stepped {account.steps} times with no gradient", primary=True, calls=STEP)
     fix = Fix("connect", "make sure that a loss depends on them; if they only idle at the start, nothing is wrong")
     return _finding(
@@ -68,12 +68,12 @@ def _only_receivers(ledger: Ledger) -> Leaves:
     return frozenset(ledger.deposited - ledger.owned - ledger.moved)
 
 
-def _cut_off(account: Account, cut: Cut, backward: Backward) -> Finding:
+def _cut_off(account: Account, cut: GraphCut, backward: Backward) -> Finding:
     assert account.last_step is not None
     blame, name = _cuts.blamed(cut), account.optimizer.name
-    marks = labels(blame, f"1. {_cuts.effect(cut)}", primary=True, calls=(cut.kind,))
-    marks += labels(backward.site, "2. stops at that cut", calls=BACKWARD)
-    marks += labels(account.last_step.site, "3. has no gradient for them", calls=STEP)
+    marks = labels(blame, f"{_cuts.effect(cut)}", number=1, primary=True, calls=(cut.kind,))
+    marks += labels(backward.site, "stops at that cut", number=2, calls=BACKWARD)
+    marks += labels(account.last_step.site, "has no gradient for them", number=3, calls=STEP)
     message = (
         f"{name} never trains {phrases.networks(cut.leaves)}, because {phrases.code(blame.span)} cuts off the gradient"
     )
@@ -110,7 +110,8 @@ RULE = Rule(
     name="no-gradient",
     check=check,
     summary="An optimizer steps, but its parameters never get a gradient.",
-    severity="error when the cause is known; otherwise note",
+    severity="error",
+    severity_when=" when the cause is known; otherwise note",
     about_flow=True,
     outranks=("unoptimized-parameter",),
     why="""

@@ -23,8 +23,10 @@ _CURES = {
 
 def check(analysis: Analysis) -> Iterator[Finding]:
     ledger = analysis.ledger
-    if spoil := ledger.spoil:
-        yield _finding("error", spoil.backward, spoil.leaves, spoil.origin, spoil.step)
+    if non_finite_step := ledger.non_finite_step:
+        yield _finding(
+            "error", non_finite_step.backward, non_finite_step.leaves, non_finite_step.origin, non_finite_step.step
+        )
     elif ledger.overflows >= _HOPELESS_OVERFLOWS and (entry := ledger.last_overflow) and entry.backward.loss_is_finite:
         origin = next(iter(entry.origins.values()), None)
         yield _finding("warning", entry.backward, frozenset(entry.origins) or entry.backward.reaches, origin, None)
@@ -35,17 +37,18 @@ def _finding(
 ) -> Finding:
     loss = phrases.loss(backward.site)
     node, made_at = origin or ("", None)
-    marks = labels(
-        backward.site, "2. passes it on" if made_at else "gives NaN or inf", primary=not made_at, calls=BACKWARD
-    )
     if made_at:
-        marks += labels(made_at, f"1. its gradient, {node}, is NaN or inf", primary=True)
+        marks = labels(backward.site, "passes it on", number=2, calls=BACKWARD)
+        marks += labels(made_at, f"its gradient, {node}, is NaN or inf", number=1, primary=True)
         cure = "make its input safe before this op; masking the result afterwards leaves NaN in the gradient"
         fix = Fix("guard", _CURES.get(node.rpartition("Backward")[0], cure))
     else:
+        marks = labels(backward.site, "gives NaN or inf", primary=True, calls=BACKWARD)
         fix = Fix("locate", f"to find the op, select this rule by name: --select {RULE.name}")
     if step:
-        marks += labels(step.site, f"{'3. ' * bool(made_at)}writes it into {phrases.networks(leaves)}", calls=STEP)
+        marks += labels(
+            step.site, f"writes it into {phrases.networks(leaves)}", number=3 if made_at else None, calls=STEP
+        )
     fate = f"{step.optimizer.name}.step() applies it" if step else "every step is skipped"
     blame = made_at or backward.site
     return Finding(
@@ -67,7 +70,8 @@ RULE = Rule(
     name="non-finite-gradient",
     check=check,
     summary="A finite loss gives a NaN or infinite gradient, and a step applies it.",
-    severity="error; warning when GradScaler skips every step because of it",
+    severity="error",
+    severity_when="; warning when GradScaler skips every step because of it",
     about_flow=True,
     why="""
         `sqrt` at zero, or a division that `where` masks afterwards, has a finite value and an infinite slope. The loss

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from graphcheck import phrases
 from graphcheck.analysis import Analysis
 from graphcheck.findings import Finding, Fix
-from graphcheck.rules._conflicts import VERSION_ERROR, Case, cases
+from graphcheck.rules._conflicts import Case, cases
 from graphcheck.rules._rule import Rule
+from graphcheck.torch_api.messages import VERSION_ERROR
 from graphcheck.trace import Backward, Leaves, Step
 
 

@@ -11,11 +11,11 @@ from graphcheck.trace import Leaf, Optimizer
 
 def check(analysis: Analysis) -> Iterator[Finding]:
     ledger = analysis.ledger
-    if not ledger.strays or any(optimizer.sharded for optimizer in ledger.accounts):
+    if not ledger.unoptimized or any(optimizer.sharded for optimizer in ledger.accounts):
         return
     owned = ledger.owned
     groups: dict[tuple[Optimizer, bool], set[Leaf]] = {}
-    for leaf, site in ledger.strays.items():
+    for leaf, site in ledger.unoptimized.items():
         if leaf not in owned and (appliers := ledger.appliers(site)):
             groups.setdefault((appliers[0], leaf.training), set()).add(leaf)
 
@@ -52,7 +52,8 @@ RULE = Rule(
     name="unoptimized-parameter",
     check=check,
     summary="A parameter gets gradient, but is in no optimizer and never changes.",
-    severity="warning; note when its module is in eval mode",
+    severity="warning",
+    severity_when="; note when its module is in eval mode",
     about_flow=True,
     why="""
         Layers in a plain Python list, the parameters of a loss, and layers that are unfrozen after the optimizer was

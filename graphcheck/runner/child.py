@@ -50,7 +50,7 @@ def when_torch_is_imported(channel: Channel, set_up: Callable[[ModuleType], None
 
     def guarded(torch: ModuleType) -> None:
         try:
-            importlib.import_module("graphcheck.record.torch_api")
+            importlib.import_module("graphcheck.torch_api.internals")
             set_up(torch)
         except Exception as error:
             channel.send("unusable", f"cannot work with torch {getattr(torch, '__version__', '')}: {error}".encode())

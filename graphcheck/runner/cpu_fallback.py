@@ -11,20 +11,21 @@ from __future__ import annotations
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from . import cuda_stubs
-from .imports import when_imported
+from graphcheck.patching import ClassStandIn, replace_class, replace_function
+from graphcheck.runner import cuda_stubs
+from graphcheck.runner.imports import when_imported
+from graphcheck.torch_api import internals
 
 Function = Callable[..., Any]
 
-# The functions that take a device or a tensor type by position. `Module.to` starts with `_parse_to`.
+# The functions that take a device or a tensor type by position.
 # Not a set, which Dynamo fails to trace inside a mode.
-MOVES = (torch.Tensor.to, torch.Tensor.type, torch._C._nn._parse_to)
+MOVES = (torch.Tensor.to, torch.Tensor.type, internals.parse_to)
 
 _TENSOR_TYPES = ("BFloat16", "Bool", "Byte", "Char", "Double", "Float", "Half", "Int", "Long", "Short")
 _BEFORE_CUDA_DESERIALIZER = 19
@@ -52,7 +53,7 @@ def remap(func: Function, args: tuple[Any, ...], kwargs: Any) -> tuple[Function,
     if _on_remap is None:
         return func, args, kwargs
     if func in MOVES:
-        position = 0 if func is torch._C._nn._parse_to else 1
+        position = 0 if func is internals.parse_to else 1
         if len(args) > position:
             args = (*args[:position], _on_cpu(args[position]), *args[position + 1 :])
         if kwargs and "dtype" in kwargs:
@@ -84,22 +85,12 @@ def _on_cpu(target: Any) -> Any:
         counterpart = "cpu"
     elif (isinstance(target, torch.device) and target.type == "cuda") or (type(target) is int and target >= 0):
         counterpart = torch.device("cpu")
-    elif isinstance(target, _StandIn):
+    elif isinstance(target, ClassStandIn):
         counterpart = getattr(torch, target.__name__)
     else:
         return target
     _note()
     return counterpart
-
-
-def _replace(owner: Any, name: str, replacement: Function) -> None:
-    """Put `replacement` on `owner`, and also where the original was defined, which is where pickle looks."""
-    original = getattr(owner, name)
-    functools.update_wrapper(replacement, original)
-    setattr(owner, name, replacement)
-    home = sys.modules.get(replacement.__module__)
-    if getattr(home, name, None) is original:
-        setattr(home, name, replacement)
 
 
 def _convert_arguments(owner: Any, name: str, **converters: Callable[[Any], Any]) -> None:
@@ -113,36 +104,7 @@ def _convert_arguments(owner: Any, name: str, **converters: Callable[[Any], Any]
         kwargs = {key: converters[key](arg) if key in converters else arg for key, arg in kwargs.items()}
         return original(*args, **kwargs)
 
-    _replace(owner, name, converted)
-
-
-class _StandIn(type):
-    """Metaclass of a class that passes for a native one, whose constructor cannot be patched."""
-
-    native: type
-
-    def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, cls.native)
-
-    def __subclasscheck__(cls, subclass: type) -> bool:
-        return subclass is cls or issubclass(subclass, cls.native)
-
-    def __getattr__(cls, name: str) -> Any:
-        return getattr(cls.native, name)
-
-    def __eq__(cls, other: object) -> bool:
-        return other is cls or other is cls.native
-
-    def __hash__(cls) -> int:
-        return hash(cls.native)
-
-
-def _stand_in(module: Any, name: str, construct: Function) -> None:
-    def new(cls: type, *args: Any, **kwargs: Any) -> Any:
-        return construct(*args, **kwargs)
-
-    namespace = {"native": getattr(module, name), "__new__": new, "__module__": module.__name__}
-    setattr(module, name, _StandIn(name, (), namespace))
+    replace_function(owner, name, converted)
 
 
 def _patch_tensors() -> None:
@@ -167,13 +129,14 @@ def _patch_tensors() -> None:
         setattr(torch.Tensor, method.__name__, method)
     torch.UntypedStorage.cuda = cuda  # type: ignore[method-assign]
     for kind in _TENSOR_TYPES:
-        _stand_in(torch.cuda, f"{kind}Tensor", functools.partial(construct, f"{kind}Tensor"))
-    _stand_in(torch, "Generator", lambda device="cpu": torch._C.Generator(_on_cpu(device)))
-    torch.jit._builtins._register_builtin(torch.Generator, "aten::Generator")
+        replace_class(torch.cuda, f"{kind}Tensor", functools.partial(construct, f"{kind}Tensor"))
+    replace_class(torch, "Generator", lambda device="cpu": internals.NativeGenerator(_on_cpu(device)))
+    internals.script_as(torch.Generator, "aten::Generator")
     _convert_arguments(torch, "set_default_tensor_type", t=_on_cpu)
     # `with torch.device(...)` and `set_default_device` add their device below every other mode.
     when_imported(
-        "torch.utils._device", lambda module: _convert_arguments(module.DeviceContext, "__init__", device=_on_cpu)
+        internals.DEVICE_CONTEXT_MODULE,
+        lambda module: _convert_arguments(module.DeviceContext, "__init__", device=_on_cpu),
     )
 
 
@@ -182,7 +145,7 @@ def _patch_loading() -> None:
         return storage if _on_cpu(location) != location else None
 
     torch.serialization.register_package(_BEFORE_CUDA_DESERIALIZER, lambda storage: None, restore)
-    _convert_arguments(torch.jit._serialization, "validate_map_location", map_location=_on_cpu)
+    _convert_arguments(internals.jit_serialization, "validate_map_location", map_location=_on_cpu)
 
 
 def _patch_autocast() -> None:
@@ -199,22 +162,22 @@ def _patch_autocast() -> None:
     def enter(self: Any) -> Any:
         nonlocal in_use
         if getattr(self, "_asked_for_cuda", False):
-            if self._enabled:
+            if internals.is_autocast_enabled(self):
                 in_use = True
                 _note()
                 if not _onednn_supports(self.fast_dtype):  # an LSTM would raise instead of taking the plain kernel
-                    torch._C._set_mkldnn_enabled(False)
+                    internals.set_onednn_enabled(False)
             # Libraries switch CUDA's autocast off as a precaution. That must not reach a script's own CPU autocast.
             self.device = "cpu" if in_use else "cuda"
         return original_enter(self)
 
-    _replace(autocast, "__init__", init)
-    _replace(autocast, "__enter__", enter)
+    replace_function(autocast, "__init__", init)
+    replace_function(autocast, "__enter__", enter)
 
 
 def _onednn_supports(dtype: torch.dtype) -> bool:
     """Whether oneDNN can train in `dtype` here. Few processors allow it in float16, and torch cannot tell which."""
-    return dtype == torch.bfloat16 and torch._C._has_mkldnn and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return dtype == torch.bfloat16 and internals.onednn_has_bfloat16()
 
 
 def _patch_optimizers() -> None:
@@ -229,7 +192,7 @@ def _patch_optimizers() -> None:
         return method
 
     for name in ("add_param_group", "__setstate__"):  # the second restores groups from a checkpoint
-        _replace(torch.optim.Optimizer, name, then_drop_capturable(getattr(torch.optim.Optimizer, name)))
+        replace_function(torch.optim.Optimizer, name, then_drop_capturable(getattr(torch.optim.Optimizer, name)))
 
 
 def _patch_distributed() -> None:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import os
-import sys
 import time
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, Self
 
 import torch
+
+from graphcheck.patching import replace_function
 
 _DO_NOTHING = (
     "ipc_collect",
@@ -26,7 +26,7 @@ _DO_NOTHING = (
 _MEMORY_COUNTERS = ("max_memory_allocated", "max_memory_reserved", "memory_allocated", "memory_reserved")
 
 
-class Event:
+class CudaEvent:
     """Work on the CPU is done when its call returns, so there is never anything to wait for."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -35,7 +35,7 @@ class Event:
     def record(self, stream: Any = None) -> None:
         self._seconds = time.perf_counter()
 
-    def elapsed_time(self, end_event: Event) -> float:
+    def elapsed_time(self, end_event: CudaEvent) -> float:
         return (end_event._seconds - self._seconds) * 1000
 
     def query(self) -> bool:
@@ -46,7 +46,7 @@ class Event:
     def synchronize(self) -> None: ...
 
 
-class Stream:
+class CudaStream:
     device = torch.device("cpu")
     cuda_stream = 0
 
@@ -57,17 +57,17 @@ class Stream:
 
     def __exit__(self, *exception: object) -> None: ...
 
-    def record_event(self, event: Event | None = None) -> Event:
-        event = event or Event()
+    def record_event(self, event: CudaEvent | None = None) -> CudaEvent:
+        event = event or CudaEvent()
         event.record()
         return event
 
     def query(self) -> bool:
         return True
 
-    def wait_event(self, event: Event) -> None: ...
+    def wait_event(self, event: CudaEvent) -> None: ...
 
-    def wait_stream(self, stream: Stream) -> None: ...
+    def wait_stream(self, stream: CudaStream) -> None: ...
 
     def synchronize(self) -> None: ...
 
@@ -78,7 +78,6 @@ def install(on_use: Callable[[], None]) -> None:
     def fall_back(owner: Any, name: str, answer: Callable[[], Any]) -> None:
         original = getattr(owner, name)
 
-        @functools.wraps(original)
         def function(*args: Any, **kwargs: Any) -> Any:
             try:
                 return original(*args, **kwargs)
@@ -87,9 +86,7 @@ def install(on_use: Callable[[], None]) -> None:
                 on_use()
                 return answer()
 
-        setattr(owner, name, function)
-        if getattr(home := sys.modules.get(function.__module__), name, None) is original:
-            setattr(home, name, function)  # where pickle looks
+        replace_function(owner, name, function)
 
     def construct_instead(native: Any, stand_in: type) -> None:
         def new(cls: type, *args: Any, **kwargs: Any) -> Any:
@@ -103,7 +100,7 @@ def install(on_use: Callable[[], None]) -> None:
         if device not in (None, -1):
             on_use()
 
-    stream = Stream()
+    stream = CudaStream()
     answers: dict[str, Callable[[], Any]] = {
         **dict.fromkeys(_DO_NOTHING, lambda: None),
         **dict.fromkeys(_MEMORY_COUNTERS, lambda: 0),
@@ -120,8 +117,8 @@ def install(on_use: Callable[[], None]) -> None:
         fall_back(torch.cuda, name, answer)
     for name in ("mark", "range_pop", "range_push"):
         fall_back(torch.cuda.nvtx, name, lambda: 0)
-    construct_instead(torch.cuda.Event, Event)
-    construct_instead(torch.cuda.Stream, Stream)
+    construct_instead(torch.cuda.Event, CudaEvent)
+    construct_instead(torch.cuda.Stream, CudaStream)
     torch.cuda.device.__init__ = select_no_device  # type: ignore[method-assign]
 
 

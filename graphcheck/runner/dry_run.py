@@ -8,56 +8,55 @@ import signal
 from collections.abc import Sequence
 from dataclasses import replace
 
-from graphcheck import phrases, source
+from graphcheck import phrases
 from graphcheck.errors import GraphcheckError
-from graphcheck.findings import Finding, Outcome, Result
-from graphcheck.runner.process import Ending, Launch, launched
+from graphcheck.findings import Ending, Finding, Result
+from graphcheck.runner.process import EndedRun, Launch, launched
 from graphcheck.runner.protection import commands, hints, landlock
 from graphcheck.runner.protection.lifecycle import Protection
-from graphcheck.session import ended_by
-
-RAN_ON_CPU = "there is no CUDA device, so what the script put on one ran on the CPU"
+from graphcheck.source import files
 
 
 def dry_run(launch: Launch) -> Result:
     """All findings, whether selected or not."""
-    with launched(launch) as ending:
-        channel = ending.channel
+    with launched(launch) as run_end:
+        channel = run_end.channel
         if unusable := channel.received("unusable"):
             raise GraphcheckError(unusable[0].decode())
         result = _merge([pickle.loads(content) for content in channel.received("result")])
         crash = b"\n".join(channel.received("crash")).decode()
-        outcome, words = _outcome(ending, launch, result)
-        remarks = [*result.remarks, *_remarks(ending, launch)]
-        if ending.protection:
-            is_explained = any(finding.raised and finding.raised in crash for finding in result.findings)
-            directory = os.fsdecode(next(iter(channel.received("directory")), b"."))
-            if outcome == "crashed" and not is_explained and (ending.status or 0) > 0:
-                hint = hints.for_crash(ending.protection, crash, directory)
-            else:
-                hint = hints.for_commands(ending.protection)
-            remarks += [hint] if hint else []
-    lagging = result.lagging if outcome == "stopped" and words is None else ()
-    if outcome == "finished":
+        result = result.ended(*_ending(run_end, launch, result), crash)
+        remarks = (*result.remarks, *_remarks(run_end, launch), *filter(None, [_hint(run_end, result, crash)]))
+        ran_on_cpu = bool(channel.senders("remapped"))
+    lagging = result.lagging if result.ending is Ending.STEPS_TAKEN else ()
+    if result.ending is Ending.FINISHED:
         lagging = tuple(row.optimizer.name for row in result.training if not row.steps)
-    result = replace(result, outcome=outcome, ending=words, lagging=lagging, remarks=tuple(remarks))
-    result = replace(result, interrupted=ending.how == "interrupted")
-    return ended_by(result, crash if outcome == "crashed" else None)
+    return replace(result, lagging=lagging, remarks=remarks, ran_on_cpu=ran_on_cpu)
 
 
-def _outcome(ending: Ending, launch: Launch, result: Result) -> tuple[Outcome, str | None]:
-    if ending.how == "timeout":
-        return "timeout", f"the script ran out of time ({launch.timeout:g} s; see --timeout)"
-    if ending.how == "interrupted":
-        return "stopped", "interrupted"
-    if ending.how == "parked":
+def _ending(run_end: EndedRun, launch: Launch, result: Result) -> tuple[Ending, str | None]:
+    if run_end.how == "timeout":
+        return Ending.TIMEOUT, f"ran out of time ({launch.timeout:g} s; see --timeout)"
+    if run_end.how == "interrupted":
+        return Ending.INTERRUPTED, None
+    if run_end.how == "parked":
         failed = launch.settings.fail_fast and any(finding.fails for finding in result.findings)
-        return "stopped", "stopped by --fail-fast" if failed else None
-    if ending.status and ending.status < 0:
-        return "crashed", f"the script was killed by {signal.Signals(-ending.status).name}"
-    if ending.status and ending.status != 1:
-        return "crashed", f"the script exited with status {ending.status}"
-    return "crashed" if ending.status else "finished", None
+        return Ending.FAIL_FAST if failed else Ending.STEPS_TAKEN, None
+    if run_end.status and run_end.status < 0:
+        return Ending.CRASHED, f"was killed by {signal.Signals(-run_end.status).name}"
+    if run_end.status and run_end.status != 1:
+        return Ending.CRASHED, f"exited with status {run_end.status}"
+    return Ending.CRASHED if run_end.status else Ending.FINISHED, None
+
+
+def _hint(run_end: EndedRun, result: Result, crash: str) -> str | None:
+    if run_end.protection is None:
+        return None
+    is_explained = any(finding.raised and finding.raised in crash for finding in result.findings)
+    if result.ending is not Ending.CRASHED or is_explained or (run_end.status or 0) < 0:
+        return hints.for_commands(run_end.protection)
+    directory = next(iter(run_end.channel.received("directory")), b".")
+    return hints.for_crash(run_end.protection, crash, os.fsdecode(directory))
 
 
 def _merge(results: list[tuple[int | None, Result]]) -> Result:
@@ -83,23 +82,23 @@ def _merge(results: list[tuple[int | None, Result]]) -> Result:
     )
 
 
-def _remarks(ending: Ending, launch: Launch) -> list[str]:
+def _remarks(run_end: EndedRun, launch: Launch) -> list[str]:
     remarks = []
-    if ending.channel.senders("remapped"):
-        remarks.append(RAN_ON_CPU)
-    if ending.channel.senders("uncompiled"):
+    if run_end.channel.senders("remapped"):
+        remarks.append("there is no CUDA device, so what the script put on one ran on the CPU")
+    if run_end.channel.senders("uncompiled"):
         remarks.append(
             "torch.compile was switched off, so errors that only compiled code has were "
             "not seen (--compile keeps it on)"
         )
-    if ending.protection:
-        remarks += _protection_remarks(ending.protection, launch.command)
+    if run_end.protection:
+        remarks += _protection_remarks(run_end.protection, launch.command)
     return remarks
 
 
 def _protection_remarks(protection: Protection, command: Sequence[str]) -> list[str]:
     written = set(protection.held_back)
-    outermost = [source.shown_path(path) for path in protection.held_back if os.path.dirname(path) not in written]
+    outermost = [files.shown_path(path) for path in protection.held_back if os.path.dirname(path) not in written]
     paths, level = phrases.listed(sorted(outermost, key=os.path.isabs)), _level(protection)
     remarks = [f"held back writes to {paths} ({level})" if paths else f"no writes to hold back ({level})"]
     programs = [] if commands.is_python(command[0]) else [os.path.basename(command[0])]

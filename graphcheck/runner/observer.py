@@ -11,18 +11,27 @@ import threading
 import time
 
 from graphcheck.analysis.budget import Budget
+from graphcheck.check import LOCATING_RULE, Check
 from graphcheck.runner.channel import Channel
 from graphcheck.runner.child import park, when_torch_is_imported
 from graphcheck.runner.settings import Settings
 from graphcheck.selection import Selection
-from graphcheck.session import LOCATING_RULE, Session
-from graphcheck.trace import Backward, Census, Deposit, Event, Failure, GradientAccess, NewOptimizer, Strays
+from graphcheck.trace import (
+    Backward,
+    Deposit,
+    Event,
+    Failure,
+    GradientAccess,
+    GrowthCount,
+    NewOptimizer,
+    UnoptimizedCheck,
+)
 
 # A process can be killed at any moment. The first events are each published at once, and later ones in batches.
 _AT_ONCE_IN_A_DRY_RUN, _AT_ONCE_TO_THE_END = 300, 12
 _SECONDS_BETWEEN_BATCHES = 0.5
 # The end of their backward or step follows these.
-_PARTS = frozenset((Backward, Deposit, GradientAccess, Census, Strays, NewOptimizer))
+_PARTS = frozenset((Backward, Deposit, GradientAccess, GrowthCount, UnoptimizedCheck, NewOptimizer))
 
 
 def start(channel: Channel, settings: Settings) -> None:
@@ -34,12 +43,12 @@ class Observer:
         self._channel, self._settings = channel, settings
         self._selection = Selection(frozenset(settings.select) if settings.select else None, frozenset(settings.ignore))
         self._published_at_once = _AT_ONCE_IN_A_DRY_RUN if settings.steps else _AT_ONCE_TO_THE_END
-        self._session = Session()
+        self._check = Check()
         self._reset()
 
     def _reset(self) -> None:
-        self._session.restart()
-        self._budget = Budget(self._session.analysis.history, self._settings.steps)
+        self._check.restart()
+        self._budget = Budget(self._check.analysis.history, self._settings.steps)
         self._publishing = threading.Lock()
         self._events = self._published = self._conflicts = 0
         self._rank: int | None = None
@@ -49,7 +58,7 @@ class Observer:
         from graphcheck.runner import cpu_fallback  # it imports torch
 
         settings, selection = self._settings, self._selection
-        self._recording = self._session.recording(
+        self._recording = self._check.recording(
             strict=settings.strict,
             locates_non_finite=selection.allows(LOCATING_RULE) if settings.steps else selection.names(LOCATING_RULE),
             draws_graphs=settings.draws_graphs,
@@ -72,7 +81,7 @@ class Observer:
         if type(event) in _PARTS:
             return
         self._events += 1
-        conflicts = len(self._session.analysis.overwrites.conflicts)
+        conflicts = len(self._check.analysis.overwrites.conflicts)
         is_spent = can_stop and self._budget.is_spent()
         if is_spent or not can_stop or conflicts != self._conflicts or self._events <= self._published_at_once:
             self._conflicts = conflicts
@@ -92,7 +101,7 @@ class Observer:
             workers.Finalize(None, self._publish, exitpriority=0)
 
     def _has_failed(self) -> bool:
-        findings = self._selection.apply(self._session.result()).findings
+        findings = self._selection.apply(self._check.result()).findings
         return any(finding.fails and not finding.only_if_fatal for finding in findings)
 
     def _publish_batches(self) -> None:
@@ -105,6 +114,6 @@ class Observer:
         distributed = sys.modules["torch"].distributed
         if distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1:
             self._rank = distributed.get_rank()
-        with self._publishing, self._session.lock:
+        with self._publishing, self._check.lock:
             self._published = self._events
-            self._channel.send("result", pickle.dumps((self._rank, self._session.result(self._settings.steps or 1))))
+            self._channel.send("result", pickle.dumps((self._rank, self._check.result(self._settings.steps or 1))))

@@ -40,7 +40,7 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Ending:
+class EndedRun:
     how: Literal["exited", "parked", "timeout", "interrupted"]
     status: int | None
     channel: Channel
@@ -48,7 +48,7 @@ class Ending:
 
 
 @contextmanager
-def launched(launch: Launch) -> Iterator[Ending]:
+def launched(launch: Launch) -> Iterator[EndedRun]:
     """Run the command until it ends, parks or runs out of time. Its files can be read inside the block."""
     with _interruptions() as interrupted, Keeper() as keeper:
         scratch, channel = keeper.scratch, keeper.channel
@@ -62,7 +62,7 @@ def launched(launch: Launch) -> Iterator[Ending]:
             process_tree.end(child.pid, channel)
             child.wait()
             keeper.tree_ended()
-        yield Ending(how, status, channel, protection.summarize(scratch) if launch.protect else None)
+        yield EndedRun(how, status, channel, protection.summarize(scratch) if launch.protect else None)
 
 
 def _start(launch: Launch, scratch: Path, channel: Channel) -> subprocess.Popen[bytes]:

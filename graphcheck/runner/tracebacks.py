@@ -11,8 +11,7 @@ from typing import Any
 
 from graphcheck.errors import chain_of
 from graphcheck.runner.channel import Channel
-
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+from graphcheck.trace import PACKAGE_FOLDER
 
 
 def install(channel: Channel) -> None:
@@ -33,10 +32,10 @@ def install(channel: Channel) -> None:
 
     def showwarning(message: Any, category: Any, filename: str, lineno: int, *rest: Any, **options: Any) -> None:
         """PyTorch blames whoever called it, which is now our function mode."""
-        if filename.startswith(_OURS):
+        if filename.startswith(PACKAGE_FOLDER):
             frame: FrameType | None = sys._getframe(1)
             while frame and frame.f_code.co_filename.startswith(
-                (_OURS, warnings.__file__, *sys.modules["torch"].__path__)
+                (PACKAGE_FOLDER, warnings.__file__, *sys.modules["torch"].__path__)
             ):
                 frame = frame.f_back
             filename, lineno = (frame.f_code.co_filename, frame.f_lineno) if frame else (filename, lineno)
@@ -48,7 +47,7 @@ def install(channel: Channel) -> None:
 def _without_ours(trace: TracebackType | None) -> TracebackType | None:
     kept: list[TracebackType] = []
     while trace:
-        if not trace.tb_frame.f_code.co_filename.startswith(_OURS):
+        if not trace.tb_frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
             kept.append(trace)
         elif kept and kept[-1].tb_frame.f_code.co_name == "handle_torch_function":
             del kept[-2:]  # the function that asked for our mode runs again below it

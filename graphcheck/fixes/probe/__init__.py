@@ -26,8 +26,8 @@ def start(channel: Channel, settings: Settings) -> None:
     def arm(_: ModuleType) -> None:
         from graphcheck.fixes.probe import conditions, meter
 
-        conditions.install(reference=orders["reference"], still=orders["still"], remaps=orders["remaps"])
-        meter.Meter(channel, orders["limit"], still=orders["still"], by_backward=orders["by_backward"]).install()
+        conditions.install(reference=orders["reference"], zero_lr=orders["zero_lr"], remaps=orders["remaps"])
+        meter.Meter(channel, orders["limit"], zero_lr=orders["zero_lr"], by_backward=orders["by_backward"]).install()
 
     when_imported("torch", arm)
 

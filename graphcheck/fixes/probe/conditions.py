@@ -11,15 +11,15 @@ import torch
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from graphcheck.runner import cpu_fallback
 from graphcheck.runner.imports import when_imported
+from graphcheck.torch_api import internals
 
 _CHECKPOINT_OPTIONS = ("use_reentrant", "preserve_rng_state", "context_fn", "determinism_check", "debug", "early_stop")
 
 
-def install(*, reference: bool, still: bool, remaps: bool) -> None:
+def install(*, reference: bool, zero_lr: bool, remaps: bool) -> None:
     torch.backends.cudnn.deterministic = True
     if reference:
         _copy_what_hooks_get()
@@ -29,7 +29,7 @@ def install(*, reference: bool, still: bool, remaps: bool) -> None:
     def enter() -> None:
         if reference:
             saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor).__enter__()
-        if still:
+        if zero_lr:
             _SameDraws().__enter__()  # type: ignore[no-untyped-call]
         if remaps:
             _OnCpu().__enter__()  # type: ignore[no-untyped-call]
@@ -83,7 +83,7 @@ def _never_recompute(module: ModuleType) -> None:
     module.checkpoint = checkpoint  # type: ignore[attr-defined]
 
 
-class _SameDraws(TorchDispatchMode):  # type: ignore[no-untyped-call]
+class _SameDraws(internals.TorchDispatchMode):  # type: ignore[no-untyped-call]
     """Makes random draws independent of their order. Initial weights are left alone, so that layers still differ."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

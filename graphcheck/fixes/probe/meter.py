@@ -19,11 +19,12 @@ from graphcheck.fixes.observations import Loss, Update
 from graphcheck.fixes.probe.sketches import plain, sketch
 from graphcheck.runner.channel import Channel
 from graphcheck.runner.child import park
+from graphcheck.torch_api import internals
 
 
 class Meter:
-    def __init__(self, channel: Channel, limit: int | None, *, still: bool, by_backward: bool) -> None:
-        self._channel, self._limit, self._still, self._by_backward = channel, limit, still, by_backward
+    def __init__(self, channel: Channel, limit: int | None, *, zero_lr: bool, by_backward: bool) -> None:
+        self._channel, self._limit, self._zero_lr, self._by_backward = channel, limit, zero_lr, by_backward
         self._numbers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._next_number = count()
         self._schedulers: weakref.WeakValueDictionary[int, LRScheduler] = weakref.WeakValueDictionary()
@@ -50,7 +51,7 @@ class Meter:
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if not _has_closure(args, kwargs):
             self._measure_step(optimizer)
-        if self._still:
+        if self._zero_lr:
             for group in optimizer.param_groups:
                 group["lr"] = group["lr"] * 0.0 if group.get("lr") else 0.0
 
@@ -68,7 +69,7 @@ class Meter:
         @wraps(differentiate)
         def metered(*args: Any, **kwargs: Any) -> Any:
             given = args[0] if args else kwargs.get(first)
-            if self._depth or torch._C._are_functorch_transforms_active():
+            if self._depth or internals.transforms_active():
                 return differentiate(*args, **kwargs)
             roots = [r for r in (given if isinstance(given, (list, tuple)) else [given]) if isinstance(r, torch.Tensor)]
             for root in roots:

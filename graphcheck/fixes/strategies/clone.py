@@ -8,9 +8,10 @@ from collections.abc import Iterator, Sequence
 
 from graphcheck import phrases
 from graphcheck.analysis.overwrites import Conflict
-from graphcheck.fixes import dataflow, layout
+from graphcheck.fixes import layout
 from graphcheck.fixes.edits import File, NotApplicable
-from graphcheck.fixes.program import Edit, Program, frames
+from graphcheck.fixes.program import Edit, Program
+from graphcheck.source import dataflow
 from graphcheck.trace import StaleRead
 
 _GUESSES = 3
@@ -18,7 +19,7 @@ _NO_TENSOR = re.compile(r"self|ctx|F|(torch|nn)(\.\w+)*|[A-Z]\w*[a-z]\w*")
 
 
 def written_operand(program: Program, conflict: Conflict) -> tuple[File, ast.expr]:
-    span = frames(conflict.write.site)[0]
+    span = conflict.write.site.all_frames[0]
     file = program.sources[span.file]
     match file.node_at(span):
         case ast.AugAssign(target) | (ast.Subscript() as target):

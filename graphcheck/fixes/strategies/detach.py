@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 
 from graphcheck import phrases
 from graphcheck.analysis.overwrites import Conflict
-from graphcheck.fixes import dataflow, layout
+from graphcheck.fixes import layout
 from graphcheck.fixes.edits import File, NotApplicable, Splice
 from graphcheck.fixes.program import Claim, Edit, Program, forward_sites, runs, union
 from graphcheck.fixes.strategies import confine
+from graphcheck.source import dataflow
 from graphcheck.trace import Backward, Site, Step
 
 
@@ -19,7 +20,7 @@ def is_carried(program: Program, conflict: Conflict) -> bool:
     if len(program.stepped_at(conflict.write.site)) > 1 and conflict.backward.built < conflict.write.clock:
         return False
     try:
-        return conflict.repeats or not program.parting(conflict.write.site, conflict.backward.site).in_order
+        return conflict.repeats or not program.common_block(conflict.write.site, conflict.backward.site).in_order
     except NotApplicable:
         return False
 
@@ -48,8 +49,8 @@ def detach(program: Program, conflicts: Sequence[Conflict]) -> Iterator[Edit]:
 def without_graph(program: Program, conflicts: Sequence[Conflict]) -> Edit:
     """Put a rollout under `no_grad`, whatever it returns and wherever it keeps that."""
     backward = conflicts[0].backward
-    file, block, _, training = parting = program.parting(conflicts[0].reads[0].saved_at, backward.site)
-    if not parting.in_order or not runs(file, training, conflicts[0].write.site):
+    file, block, _, training = common = program.common_block(conflicts[0].reads[0].saved_at, backward.site)
+    if not common.in_order or not runs(file, training, conflicts[0].write.site):
         raise NotApplicable
     sites = {site for conflict in conflicts for site in forward_sites(conflict)}
     origins = _derived(file, block[: block.index(training)], sites, alone=True)

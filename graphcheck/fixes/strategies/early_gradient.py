@@ -8,10 +8,11 @@ from collections.abc import Sequence
 
 from graphcheck import phrases
 from graphcheck.analysis.overwrites import Conflict
-from graphcheck.fixes import dataflow, layout
+from graphcheck.fixes import layout
 from graphcheck.fixes.edits import File, NotApplicable, Splice
 from graphcheck.fixes.program import Program, runs, written
 from graphcheck.fixes.strategies import confine, move
+from graphcheck.source import dataflow
 from graphcheck.trace import Backward, Scope
 
 
@@ -28,13 +29,13 @@ class EarlyGradients:
     def take(self, conflicts: Sequence[Conflict]) -> None:
         """For the conflicts of one backward, of which the first has the earliest write."""
         program, conflict, backward = self.program, conflicts[0], conflicts[0].backward
-        file, block, step, _ = parting = program.parting(conflict.write.site, backward.site)
-        statements = list(dataflow.flattened(parting.stretch))
+        file, block, step, _ = common = program.common_block(conflict.write.site, backward.site)
+        statements = list(dataflow.flattened(common.stretch))
         own = file.statement_at(backward.site.span)
-        if not parting.in_order or own not in statements:
+        if not common.in_order or own not in statements:
             raise NotApplicable
         between = statements[: statements.index(own)]
-        guards = [s for s in file.statements_around(own) if isinstance(s, ast.If) and s in ast.walk(parting.second)]
+        guards = [s for s in file.statements_around(own) if isinstance(s, ast.If) and s in ast.walk(common.second)]
         tests = [guard.test for guard in guards]
         hoisted = dataflow.feeding(between, set().union(*map(dataflow.reads, [own, *tests])))
         hoisted = [statement for statement in hoisted if not move.is_scaler_update(statement)]

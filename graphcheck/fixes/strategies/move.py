@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 from graphcheck import phrases
 from graphcheck.analysis.overwrites import Conflict
-from graphcheck.fixes import dataflow, layout
+from graphcheck.fixes import layout
 from graphcheck.fixes.edits import File, NotApplicable, Splice
-from graphcheck.fixes.program import Edit, Parting, Program, runs, union, uses_new_weights, writer, written
+from graphcheck.fixes.program import CommonBlock, Edit, Program, runs, union, uses_new_weights, writer, written
 from graphcheck.fixes.strategies import confine
+from graphcheck.source import dataflow
 from graphcheck.trace import Backward, GradientAccess, Leaves, Step
 
 # Calls that finish a step: a scheduler's, a scaler's, weight clipping, a moving average.
@@ -29,12 +30,12 @@ class Move(NamedTuple):
 def move(program: Program, conflicts: Sequence[Conflict]) -> Move:
     """For the conflicts of one write."""
     write, changed = conflicts[0].write, union(map(written, conflicts))
-    partings = {conflict: program.parting(write.site, conflict.backward.site) for conflict in conflicts}
-    last = max(conflicts, key=lambda conflict: partings[conflict].second.lineno)
-    file, block, _, destination = parting = partings[last]
-    if not all(each.in_order for each in partings.values()):
+    commons = {conflict: program.common_block(write.site, conflict.backward.site) for conflict in conflicts}
+    last = max(conflicts, key=lambda conflict: commons[conflict].second.lineno)
+    file, block, _, destination = common = commons[last]
+    if not all(each.in_order for each in commons.values()):
         raise NotApplicable
-    statements = list(dataflow.flattened(parting.stretch[:-1]))
+    statements = list(dataflow.flattened(common.stretch[:-1]))
     own = next((statement for statement in statements if runs(file, statement, write.site)), None)
     if own is None or program.calls_in(file, [own], Backward):
         raise NotApplicable
@@ -47,8 +48,8 @@ def move(program: Program, conflicts: Sequence[Conflict]) -> Move:
         # In the trace, weight clipping or a moving average looks like a forward too.
         if uses_new_weights(last) and all(dataflow.called(each) & {"step", "zero_grad"} for each in chosen[1:]):
             raise NotApplicable
-    _check_independent(file, parting, chosen, staying)
-    _check_no_jump(parting.stretch)
+    _check_independent(file, common, chosen, staying)
+    _check_no_jump(common.stretch)
 
     # One scaler must not change its scale between a backward and its step, so two of its updates become one.
     ahead = {ast.unparse(statement) for statement in dataflow.flattened(block[block.index(destination) :])}
@@ -114,10 +115,10 @@ def _writes_in_place(statement: ast.stmt) -> bool:
     return isinstance(statement, (ast.Expr, ast.For)) and any(name.endswith("_") for name in names)
 
 
-def _check_independent(file: File, parting: Parting, chosen: Sequence[ast.stmt], passed: Sequence[ast.stmt]) -> None:
+def _check_independent(file: File, common: CommonBlock, chosen: Sequence[ast.stmt], passed: Sequence[ast.stmt]) -> None:
     """A guard is tested again where its statement goes, and must come out the same."""
     around = {outer for statement in chosen for outer in file.statements_around(statement)}
-    inside = {inner for statement in parting.stretch for inner in ast.walk(statement)}
+    inside = {inner for statement in common.stretch for inner in ast.walk(statement)}
     tests = [outer.test for outer in around & inside if isinstance(outer, ast.If)]
     if any(dataflow.called(test) - {"len"} for test in tests if not _moves_whole(file, test, chosen)):
         raise NotApplicable
@@ -142,13 +143,13 @@ def move_write(program: Program, conflicts: Sequence[Conflict]) -> Edit:
 
 def swap_updates(program: Program, conflicts: Sequence[Conflict]) -> Edit:
     """Where a helper does backward and step in one, only the order of its calls can change."""
-    partings = [program.parting(conflict.write.site, conflict.backward.site) for conflict in conflicts]
-    file, block = partings[0][:2]
-    early = list(dict.fromkeys(parting.first for parting in partings))
-    if not all(p.block is block and p.in_order and program.calls_in(file, [p.first], Backward) for p in partings):
+    commons = [program.common_block(conflict.write.site, conflict.backward.site) for conflict in conflicts]
+    file, block = commons[0][:2]
+    early = list(dict.fromkeys(common.first for common in commons))
+    if not all(p.block is block and p.in_order and program.calls_in(file, [p.first], Backward) for p in commons):
         raise NotApplicable
-    last = max((parting.second for parting in partings), key=block.index)
-    if any(parting.second in early for parting in partings):
+    last = max((common.second for common in commons), key=block.index)
+    if any(common.second in early for common in commons):
         raise NotApplicable
     _check_no_jump(block[block.index(early[0]) : block.index(last) + 1])
     lines = layout.lifted(file, block, early, layout.indent_of(file, last))
@@ -158,11 +159,11 @@ def swap_updates(program: Program, conflicts: Sequence[Conflict]) -> Edit:
 
 def split_loop(program: Program, conflicts: Sequence[Conflict]) -> Edit:
     """A loop over optimizers becomes two: every backward, then every step."""
-    file, block, step, _ = parting = program.parting(conflicts[0].write.site, conflicts[0].backward.site)
+    file, block, step, _ = common = program.common_block(conflicts[0].write.site, conflicts[0].backward.site)
     loop = file.parents[step]
     groups = [optimizer.parameters for optimizer in program.stepped_at(conflicts[0].write.site)]
     stepped = union(groups)
-    if parting.in_order or not isinstance(loop, ast.For) or len(groups) < 2 or len(stepped) < sum(map(len, groups)):
+    if common.in_order or not isinstance(loop, ast.For) or len(groups) < 2 or len(stepped) < sum(map(len, groups)):
         raise NotApplicable
     _check_no_jump(block)
     chosen = [step, *aftermath(program, file, block[block.index(step) + 1 :], stepped)]

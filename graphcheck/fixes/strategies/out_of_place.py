@@ -6,9 +6,10 @@ import ast
 from collections.abc import Iterator, Sequence
 
 from graphcheck.analysis.overwrites import Conflict
-from graphcheck.fixes import dataflow, layout
+from graphcheck.fixes import layout
 from graphcheck.fixes.edits import File, NotApplicable, Splice
-from graphcheck.fixes.program import Edit, Program, frames
+from graphcheck.fixes.program import Edit, Program
+from graphcheck.source import dataflow
 
 _NO_TWIN = {"copy_", "zero_", "fill_", "set_", "normal_", "uniform_", "bernoulli_", "resize_", "fill_diagonal_"}
 _POSITIONAL_FLAG = {"relu": 0, "relu6": 0, "selu": 0, "silu": 0, "mish": 0, "elu": 1, "leakyrelu": 1, "dropout": 1}
@@ -16,13 +17,13 @@ _POSITIONAL_FLAG = {"relu": 0, "relu6": 0, "selu": 0, "silu": 0, "mish": 0, "elu
 
 def out_of_place(program: Program, conflicts: Sequence[Conflict]) -> Iterator[Edit]:
     write = conflicts[0].write
-    span = frames(write.site)[0]
+    span = write.site.all_frames[0]
     file = program.sources[span.file]
     node = file.node_at(span)
     if splices := _rewritten(file, node, write.op):
         yield Edit("out-of-place", f"make the write of line {span.line} out of place", tuple(splices))
     elif isinstance(node, ast.Call) and not write.op.endswith("_"):
-        files = [program.sources[path] for path in dict.fromkeys(frame.file for frame in frames(write.site))]
+        files = [program.sources[path] for path in dict.fromkeys(frame.file for frame in write.site.all_frames)]
         for calls in _constructors(files, node, write.op):
             splices = [each.replace(flag, "False") for each, flag in calls]
             yield Edit("out-of-place", f"set inplace=False for this {write.op}", tuple(splices))

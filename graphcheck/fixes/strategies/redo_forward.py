@@ -7,10 +7,11 @@ from collections.abc import Sequence
 
 from graphcheck import phrases
 from graphcheck.analysis.overwrites import Conflict
-from graphcheck.fixes import dataflow, layout
+from graphcheck.fixes import layout
 from graphcheck.fixes.edits import File, NotApplicable, Splice
 from graphcheck.fixes.program import Edit, Program, forward_sites, runs, union, writer, written
 from graphcheck.fixes.strategies import confine, move
+from graphcheck.source import dataflow
 from graphcheck.trace import Step
 
 
@@ -57,20 +58,20 @@ def redo_forward(program: Program, conflicts: Sequence[Conflict]) -> Edit:
 
 def _place(program: Program, conflict: Conflict) -> tuple[File, ast.stmt]:
     """The statement before which the forward goes: the first after the last step that the backward must wait for."""
-    file, block, _, hurt = parting = program.parting(conflict.write.site, conflict.backward.site)
-    if not parting.in_order or conflict.repeats:  # the forward was made once, ahead of a loop
+    file, block, _, hurt = common = program.common_block(conflict.write.site, conflict.backward.site)
+    if not common.in_order or conflict.repeats:  # the forward was made once, ahead of a loop
         loops = [outer for outer in file.statements_around(hurt)[1:] if isinstance(outer, (ast.For, ast.While))]
         if not loops or any(runs(file, loops[0], read.saved_at) for read in conflict.reads):
             raise NotApplicable
         return file, loops[0].body[0]
     stepping = [
         statement
-        for statement in parting.stretch[:-1]
+        for statement in common.stretch[:-1]
         if any(
             call.optimizer.parameters & conflict.backward.reaches for call in program.calls_in(file, [statement], Step)
         )
     ]
-    rest = block[block.index(stepping[-1] if stepping else parting.first) + 1 : block.index(hurt) + 1]
+    rest = block[block.index(stepping[-1] if stepping else common.first) + 1 : block.index(hurt) + 1]
     finishing = move.aftermath(program, file, rest[:-1], written(conflict))
     return file, next(statement for statement in rest if statement not in finishing)
 

@@ -15,10 +15,10 @@ from graphcheck.fixes.program import Edit, Program, runs
 
 def snapshot(program: Program, conflicts: Sequence[Conflict]) -> Edit:
     saves = {(read.saved_at, conflict.backward.site) for conflict in conflicts for read in conflict.reads}
-    partings = [program.parting(*pair) for pair in saves]
+    commons = [program.common_block(*pair) for pair in saves]
     sites = {site for pair in saves for site in pair}
-    wide = [p for p in partings if all(any(runs(p.file, statement, site) for statement in p.block) for site in sites)]
-    if not wide or not all(parting.in_order for parting in partings):
+    wide = [p for p in commons if all(any(runs(p.file, statement, site) for statement in p.block) for site in sites)]
+    if not wide or not all(common.in_order for common in commons):
         raise NotApplicable
     file, block = wide[0][:2]
     first = next(statement for statement in block if any(runs(file, statement, site) for site in sites))

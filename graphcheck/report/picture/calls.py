@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from graphcheck import phrases, source
+from graphcheck import phrases
 from graphcheck.findings import Result
-from graphcheck.report.picture.marks import Cause, Mark, Overwrite
+from graphcheck.report.picture.marks import FindingGroup, Mark, Overwrite
+from graphcheck.source import files
 from graphcheck.trace import Backward, GradientAccess, Leaves, Site, Span, Step
 
 _ACCESSES = {"clear": "clear grad", "assign": "set grad", "edit": "edit grad"}
@@ -32,8 +33,8 @@ class Row:
     is_repeat: bool = False
 
 
-class Calls:
-    def __init__(self, result: Result, causes: list[Cause]) -> None:
+class CallOrder:
+    def __init__(self, result: Result, groups: list[FindingGroup]) -> None:
         self._rows: dict[Moment, Row] = {}
         self._sites: dict[int, Site] = {}
         self._seen: set[object] = set()
@@ -52,10 +53,10 @@ class Calls:
                     self._add_access(call, clock)
         # A backward that raises is not counted, so its clock is one past all those that are.
         self._unfinished = self._rows.get(Moment(result.backwards + sum(result.steps.values()) + 1))
-        for cause in causes:
-            if not cause.overwrites:
-                self._mark_lines(cause)
-            for overwrite in cause.overwrites:
+        for group in groups:
+            if not group.overwrites:
+                self._mark_lines(group)
+            for overwrite in group.overwrites:
                 self._mark_overwrite(overwrite)
 
     @property
@@ -100,7 +101,7 @@ class Calls:
         lines = _lines(site, span)
         came_round = clock in self._sites and lines < _lines(self._sites[clock], self._sites[clock].span)
         moment = Moment(clock, 1 + came_round, lines)
-        return self._rows.setdefault(moment, Row(moment, span, source.line(span.file, span.line).strip(), site))
+        return self._rows.setdefault(moment, Row(moment, span, files.line(span.file, span.line).strip(), site))
 
     def _mark_overwrite(self, overwrite: Overwrite) -> None:
         conflict, read = overwrite.finding.conflicts[0], overwrite.read
@@ -117,15 +118,15 @@ class Calls:
             row.marks.setdefault(mark.tag, mark)
         self.overwrites.append((overwrite, saves, writes, needs))
 
-    def _mark_lines(self, cause: Cause) -> None:
+    def _mark_lines(self, group: FindingGroup) -> None:
         rows = sorted(self._rows.values(), key=lambda row: row.moment)
-        for mark in cause.marks:
-            if found := next((row for row in rows if _is_at(row, mark, cause)), None):
+        for mark in group.marks:
+            if found := next((row for row in rows if _is_at(row, mark, group)), None):
                 found.marks.setdefault(mark.tag, mark)
         last = self._unfinished
-        if last and any(finding.raised and finding.sites[1] == last.site for finding in cause.findings):
+        if last and any(finding.raised and finding.sites[1] == last.site for finding in group.findings):
             last.effects = {"raises": frozenset().union(*last.effects.values())}
-            last.marks |= {mark.tag: mark for mark in cause.marks_on(last.site)}
+            last.marks |= {mark.tag: mark for mark in group.marks_on(last.site)}
 
     def _move(self, row: Row, moment: Moment) -> Row:
         del self._rows[row.moment]
@@ -139,7 +140,7 @@ def _lines(site: Site, span: Span) -> tuple[int, ...]:
     return tuple(frame.line for frame in reversed(frames))
 
 
-def _is_at(row: Row, mark: Mark, cause: Cause) -> bool:
+def _is_at(row: Row, mark: Mark, group: FindingGroup) -> bool:
     if not row.moment.phase:
-        return mark in cause.marks_on(row.site)
+        return mark in group.marks_on(row.site)
     return row.span[:2] == mark.span[:2]

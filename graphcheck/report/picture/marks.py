@@ -43,7 +43,7 @@ class Overwrite(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Cause:
+class FindingGroup:
     """Findings that the terminal shows together."""
 
     letter: str  # empty if there is only one cause
@@ -74,16 +74,15 @@ class Cause:
         return [mark for mark in self.marks if mark.span == site.span] if site in named or not named else []
 
     def _mark(self, label: Label) -> Mark:
-        number, words = (label.text[0], label.text[3:]) if label.text[1:3] == ". " else ("", label.text)
-        return Mark(self.letter + number or "!", words, label.span, self.colours)
+        return Mark(f"{self.letter}{label.number or ''}" or "!", label.text, label.span, self.colours)
 
     def _overwrite(self, finding: Finding) -> Overwrite:
-        saves, writes, needs = (next(x for x in finding.labels if x.text[0] == number) for number in "123")
+        saves, writes, needs = (next(x for x in finding.labels if x.number == number) for number in (1, 2, 3))
         read = min((read for conflict in finding.conflicts for read in conflict.reads), key=lambda r: not r.raises)
         return Overwrite(finding, read, self._mark(saves), self._mark(writes), self._mark(needs))
 
 
-def causes(result: Result) -> list[Cause]:
+def groups(result: Result) -> list[FindingGroup]:
     """The first few, which are the most severe."""
-    groups = terminal.by_cause(result.findings)[:MAX_CAUSES]
-    return [Cause(ascii_uppercase[index] if groups[1:] else "", group) for index, group in enumerate(groups)]
+    found = terminal.by_cause(result.findings)[:MAX_CAUSES]
+    return [FindingGroup(ascii_uppercase[index] if found[1:] else "", each) for index, each in enumerate(found)]

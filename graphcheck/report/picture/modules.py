@@ -11,7 +11,7 @@ from graphcheck import phrases
 from graphcheck.analysis.ledger import Training
 from graphcheck.findings import Result
 from graphcheck.report.picture import timeline
-from graphcheck.report.picture.marks import Cause, Mark, Overwrite
+from graphcheck.report.picture.marks import FindingGroup, Mark, Overwrite
 from graphcheck.report.picture.markup import MUTED, SEVERITIES, Colours, cell, clip, paragraph, swatch, table, text
 from graphcheck.report.picture.networks import holding, networks
 from graphcheck.report.picture.page import Page
@@ -42,11 +42,11 @@ def draw(result: Result) -> Page:
         page.say("No backward call was seen, so there is nothing to draw.")
         return page
     chart.add_flows()
-    for cause in page.causes:
-        for overwrite in cause.overwrites:
+    for group in page.groups:
+        for overwrite in group.overwrites:
             chart.mark_overwrite(overwrite)
-        if not cause.overwrites:
-            chart.mark_flow(cause)
+        if not group.overwrites:
+            chart.mark_flow(group)
     chart.emit()
     page.legend += [
         (swatch("network", _NETWORK), "parameters with the same optimizers"),
@@ -70,7 +70,7 @@ class _Map:
         self.edges: dict[tuple[str, str], dict[str, str]] = {}
         self._extras: dict[object, _Box] = {}
 
-        findings = [finding for cause in page.causes for finding in cause.findings]
+        findings = [finding for group in page.groups for finding in group.findings]
         leaves = frozenset().union(*(finding.leaves for finding in findings))
         sites = {site for finding in findings for site in finding.sites}
         self.backwards = [call for call in result.timeline if isinstance(call, Backward)]
@@ -85,7 +85,7 @@ class _Map:
                 ],
                 fillcolor=_NETWORK,
             )
-            for network in self._limit(networks(result, page.causes), "networks", lambda n: bool(n.leaves & leaves))
+            for network in self._limit(networks(result, page.groups), "networks", lambda n: bool(n.leaves & leaves))
         }
         calls = {call.site: call for call in self.backwards}
         self.losses = {
@@ -139,31 +139,31 @@ class _Map:
             for ends in pairwise(self._route(holder, loss, finding.conflicts[0].backward)):
                 self._thicken(ends, colours)
 
-    def mark_flow(self, cause: Cause) -> None:
+    def mark_flow(self, group: FindingGroup) -> None:
         result = self.page.result
         owners = {call.site: call.optimizer for call in result.timeline if isinstance(call, Step)}
         owners |= {row.optimizer.created: row.optimizer for row in result.training if row.optimizer.created}
         calls = {site: self.optimizers[o.name] for site, o in owners.items() if o.name in self.optimizers} | self.losses
         placed = set()
         for site, box in calls.items():
-            for mark in cause.marks_on(site):
+            for mark in group.marks_on(site):
                 box.mark(mark)
                 placed.add(mark.tag)
-        elsewhere = next((mark for mark in cause.marks if mark.tag not in placed), None)
-        about = Mark(cause.letter or "!", cause.findings[0].rule, cause.findings[0].blame, cause.colours)
-        for box in self._holding(cause.leaves):
+        elsewhere = next((mark for mark in group.marks if mark.tag not in placed), None)
+        about = Mark(group.letter or "!", group.findings[0].rule, group.findings[0].blame, group.colours)
+        for box in self._holding(group.leaves):
             box.mark(about)
         if elsewhere:
             line = self._extra(
                 elsewhere.span, phrases.code(elsewhere.span), self.page.place(elsewhere.span), fillcolor="white"
             )
             line.mark(elsewhere)
-            for box in self._holding(cause.leaves):
-                self._thicken((box.name, line.name), cause.colours, dir="none", style="dotted")
-        for blame, use in (finding.sites for finding in cause.findings):
+            for box in self._holding(group.leaves):
+                self._thicken((box.name, line.name), group.colours, dir="none", style="dotted")
+        for blame, use in (finding.sites for finding in group.findings):
             tail, head = blame and calls.get(blame), use and calls.get(use)
             if tail and head and (tail.name, head.name) in self.edges:
-                self._thicken((tail.name, head.name), cause.colours)
+                self._thicken((tail.name, head.name), group.colours)
 
     def emit(self) -> None:
         drawing = self.page.drawing

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from graphcheck import phrases
 from graphcheck.findings import Result
-from graphcheck.report.picture.marks import Cause
+from graphcheck.report.picture.marks import FindingGroup
 from graphcheck.trace import Backward, Leaf, Leaves
 
 # Past this many modules with the same owners, they share one box.
@@ -22,7 +22,7 @@ class Network:
     owners: tuple[str, ...]
 
 
-def networks(result: Result, causes: list[Cause]) -> list[Network]:
+def networks(result: Result, groups: list[FindingGroup]) -> list[Network]:
     """In the order of their first forward."""
     backwards = [call for call in result.timeline if isinstance(call, Backward)]
     layers = [layer for call in backwards for layer in call.layers]
@@ -32,7 +32,7 @@ def networks(result: Result, causes: list[Cause]) -> list[Network]:
     known = dict.fromkeys(leaf for leaves in sets for leaf in sorted(leaves, key=phrases.leaf) if leaf.is_parameter)
     sizes = Counter(module for leaf in known for module in leaf.modules)
     # An overwrite names its tensor. Any other finding is about a set of parameters, which gets boxes of its own.
-    singled_out = [cause.leaves for cause in causes if not cause.overwrites]
+    singled_out = [group.leaves for group in groups if not group.overwrites]
 
     alike: dict[tuple[tuple[str, ...], tuple[bool, ...]], list[Leaf]] = {}
     for leaf in known:

@@ -29,7 +29,7 @@ def draw(result: Result) -> Page:
     _add_folds(page, graph, folding)
     _add_edges(page, graph, folding)
 
-    marks = [mark for cause in page.causes for mark in cause.marks_on(backward.site)]
+    marks = [mark for group in page.groups for mark in group.marks_on(backward.site)]
     label = _label(phrases.loss(backward.site), page.place(backward.site.span), marks)
     page.drawing.node("loss", label, style="filled,rounded", fillcolor=_LOSS)
     for root in folding.kept.intersection(graph.roots):
@@ -53,25 +53,25 @@ def draw(result: Result) -> Page:
 def _choose(page: Page) -> tuple[Backward, Graph, Overwrite | None, int | None]:
     """The graph of the first finding that has one, or else the largest; with the node to keep in sight."""
     graphs = {backward.site: (backward, graph) for backward, graph in page.result.graphs}
-    for cause in page.causes:
-        for overwrite in cause.overwrites:
+    for group in page.groups:
+        for overwrite in group.overwrites:
             if (site := overwrite.finding.conflicts[0].backward.site) in graphs:
                 backward, graph = graphs[site]
                 wanted = overwrite.read.saved_at, overwrite.read.node, overwrite.read.shape
                 for index, reads in graph.stale.items():
                     if any((read.saved_at, read.node, read.shape) == wanted for read in reads):
                         return backward, graph, overwrite, index
-        for own in cause.findings[0].sites:
+        for own in group.findings[0].sites:
             if own in graphs:
                 backward, graph = graphs[own]
-                lines = {mark.span for mark in cause.marks}
+                lines = {mark.span for mark in group.marks}
                 marked = (i for i, node in enumerate(graph.nodes) if node.site and node.site.span in lines)
                 return backward, graph, None, next(marked, None)
     return *max(graphs.values(), key=lambda pair: len(pair[1].nodes)), None, None
 
 
 def _add_nodes(page: Page, graph: Graph, folding: Folding) -> None:
-    flow_marks = [mark for cause in page.causes if not cause.overwrites for mark in cause.marks]
+    flow_marks = [mark for group in page.groups if not group.overwrites for mark in group.marks]
     for index in sorted(folding.kept):
         node = graph.nodes[index]
         style = {"style": "filled", "fillcolor": _LEAF if node.leaf else _OP}

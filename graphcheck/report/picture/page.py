@@ -6,11 +6,12 @@ from collections.abc import Iterator
 
 import graphviz
 
-from graphcheck import phrases, source
+from graphcheck import phrases
 from graphcheck.findings import Result
 from graphcheck.report import summary
 from graphcheck.report.picture import marks
 from graphcheck.report.picture.markup import INK, MUTED, PAPER, SANS, badge, cell, clip, excerpt, paragraph, table, text
+from graphcheck.source import files
 from graphcheck.trace import Span
 
 _MAX_MARKS = 6
@@ -19,7 +20,7 @@ _LINE = 135  # characters of small print
 
 class Page:
     def __init__(self, result: Result, direction: str) -> None:
-        self.result, self.causes = result, marks.causes(result)
+        self.result, self.groups = result, marks.groups(result)
         self.drawing = graphviz.Digraph("cluster_drawing")
         self.sections: list[str] = []
         self.legend: list[tuple[str, str]] = []  # a symbol, and its meaning
@@ -48,29 +49,29 @@ class Page:
         self.drawing.node("nothing", f"<{paragraph(words, 90, colour=MUTED)}>", style="dashed", margin="0.2")
 
     def _header(self) -> Iterator[str]:
-        for cause in self.causes:
-            first, shown = cause.findings[0], cause.marks[:_MAX_MARKS]
-            where = f"{clip(source.shown_path(first.blame.file), 70)}:{first.blame.line}"
-            kind = f"{cause.letter}  {first.severity}[{first.rule}]".strip()
-            yield text(kind, colour=cause.colours.strong, bold=True) + text(f"   {where}", colour=MUTED)
+        for group in self.groups:
+            first, shown = group.findings[0], group.marks[:_MAX_MARKS]
+            where = f"{clip(files.shown_path(first.blame.file), 70)}:{first.blame.line}"
+            kind = f"{group.letter}  {first.severity}[{first.rule}]".strip()
+            yield text(kind, colour=group.colours.strong, bold=True) + text(f"   {where}", colour=MUTED)
             yield paragraph(first.message, 85, size=16, bold=True)
             rows = [
                 [
                     cell(mark.badge, width=28),
                     cell(text(self.place(mark.span), colour=MUTED), width=56),
-                    cell(text(excerpt(source.line(mark.span.file, mark.span.line), 44), code=True)),
-                    cell(paragraph(mark.words, 66, colour=cause.colours.strong)),
+                    cell(text(excerpt(files.line(mark.span.file, mark.span.line), 44), code=True)),
+                    cell(paragraph(mark.words, 66, colour=group.colours.strong)),
                 ]
                 for mark in shown
             ]
-            if hidden := len(cause.marks) - len(shown):
+            if hidden := len(group.marks) - len(shown):
                 rows.append([cell(text(f"and {phrases.plural(hidden, 'more line')}", colour=MUTED), colspan=4)])
             if rows:
                 yield table(rows, cellpadding=3)
             if first.fixes:
                 yield paragraph(f"help: {first.fixes[0].summary}", _LINE)
             yield text("")
-        if not self.causes:
+        if not self.groups:
             yield paragraph(summary.headline(self.result), 85, size=16, bold=True)
             yield text("")
 
@@ -80,7 +81,7 @@ class Page:
             yield section
             yield text("")
         legend = list(self.legend)
-        if first := next((mark for cause in self.causes for mark in cause.marks), None):
+        if first := next((mark for group in self.groups for mark in group.marks), None):
             legend.append((badge(first.tag, first.colours), "a line of a finding, as listed at the top"))
         if legend:
             yield text("Legend", bold=True)
@@ -88,10 +89,10 @@ class Page:
             rows = (entries[start : start + 3] for start in range(0, len(entries), 3))
             yield table(([part for entry in row for part in entry] for row in rows), cellpadding=3)
         notes = list(self.left_out)
-        if unmarked := len(self.result.findings) - sum(len(cause.findings) for cause in self.causes):
+        if unmarked := len(self.result.findings) - sum(len(group.findings) for group in self.groups):
             notes.append(f"{phrases.plural(unmarked, 'more finding')} not drawn: see the text report")
         notes += summary.caveats(self.result)
-        if self.causes:
+        if self.groups:
             notes.append(summary.headline(self.result))
         for note in notes:
             yield paragraph(note, _LINE, size=11, colour=MUTED)

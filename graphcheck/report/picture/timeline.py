@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import product
 
-from graphcheck.report.picture.calls import Calls, Row
-from graphcheck.report.picture.marks import Cause
+from graphcheck.report.picture.calls import CallOrder, Row
+from graphcheck.report.picture.marks import FindingGroup
 from graphcheck.report.picture.markup import INK, MUTED, PAPER, RULE, Colours, cell, clip, excerpt, table, text
 from graphcheck.report.picture.networks import Network, holding
 from graphcheck.report.picture.page import Page
@@ -17,13 +17,13 @@ _LINED = {"border": 1, "sides": "b", "color": RULE}
 
 
 def add(page: Page, networks: list[Network]) -> None:
-    calls = Calls(page.result, page.causes)
+    calls = CallOrder(page.result, page.groups)
     rows = calls.rows
     if not rows:
         return
     effects = {(network.name, row): _effect(row, network) for network in networks for row in rows}
     stressed: dict[tuple[str, Row], Colours] = {}
-    for lane, row, word, colours in _stresses(calls, page.causes, networks):
+    for lane, row, word, colours in _stresses(calls, page.groups, networks):
         if word and (lane, row) not in stressed:
             effects[lane, row], stressed[lane, row] = word, colours
     lanes = list(dict.fromkeys(lane for lane, _ in effects))
@@ -42,7 +42,9 @@ def add(page: Page, networks: list[Network]) -> None:
     page.sections.append(table(body, cellpadding=3))
 
 
-def _stresses(calls: Calls, causes: list[Cause], networks: list[Network]) -> Iterator[tuple[str, Row, str, Colours]]:
+def _stresses(
+    calls: CallOrder, groups: list[FindingGroup], networks: list[Network]
+) -> Iterator[tuple[str, Row, str, Colours]]:
     """The cells that tell of a finding. A stale tensor that is no parameter gets a lane of its own."""
     for overwrite, *marked in calls.overwrites:
         conflict = overwrite.finding.conflicts[0]
@@ -50,11 +52,11 @@ def _stresses(calls: Calls, causes: list[Cause], networks: list[Network]) -> Ite
         saves, writes = ("saves", "overwrites") if conflict.holding == "saved" else ("uses", "changes")
         for row, word in zip(marked, (saves, writes if conflict.write.seen else "", "needs"), strict=True):
             yield lane, row, word, overwrite.saves.colours
-    for cause in causes:
-        if not cause.overwrites:
-            marked = [row for row in calls.rows if set(cause.marks) & set(row.marks.values())]
-            for network, row in product(holding(networks, cause.leaves), marked):
-                yield network.name, row, _effect(row, network), cause.colours
+    for group in groups:
+        if not group.overwrites:
+            marked = [row for row in calls.rows if set(group.marks) & set(row.marks.values())]
+            for network, row in product(holding(networks, group.leaves), marked):
+                yield network.name, row, _effect(row, network), group.colours
 
 
 def _effect(row: Row, network: Network) -> str:

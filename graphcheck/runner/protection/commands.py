@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from ..imports import when_imported
-from .overlay import Overlay
-from .patches import Patch
+from graphcheck.runner.imports import when_imported
+from graphcheck.runner.protection.overlay import Overlay
+from graphcheck.runner.protection.patches import Patch
 
 _PYTHON = r"python[\d.]*t?"
 _SKIPS_SITECUSTOMIZE = r"-[bBdiOPqsuv]*[IES][a-zA-Z]*"

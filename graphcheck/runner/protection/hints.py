@@ -9,8 +9,8 @@ import shlex
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from graphcheck import source
 from graphcheck.runner.protection.lifecycle import Protection
+from graphcheck.source import files
 
 # Native libraries have no common exception, but they pass on the C library's words. The last is for a file of another
 # user or group, which a private mount cannot copy.
@@ -100,4 +100,4 @@ def _folder_for(path: Path, protection: Protection) -> Path:
 
 
 def _shown(path: Path) -> str:
-    return "." if path == Path.cwd() else source.shown_path(str(path))
+    return "." if path == Path.cwd() else files.shown_path(str(path))

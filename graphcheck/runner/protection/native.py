@@ -9,9 +9,10 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from ..imports import when_imported
-from .overlay import Overlay
-from .patches import StandIn
+from graphcheck import patching
+from graphcheck.runner.imports import when_imported
+from graphcheck.runner.protection.overlay import Overlay
+from graphcheck.torch_api import file_functions
 
 _READ = os.O_RDONLY
 _UPDATE = os.O_RDWR | os.O_CREAT
@@ -19,7 +20,7 @@ _REPLACE = _UPDATE | os.O_TRUNC
 _H5PY_MODES = {"r+": os.O_RDWR, "a": _UPDATE, "w": _REPLACE, "w-": _UPDATE | os.O_EXCL, "x": _UPDATE | os.O_EXCL}
 
 
-class _Entry(NamedTuple):
+class _Opener(NamedTuple):
     """A function that takes a file name."""
 
     attribute: str
@@ -36,27 +37,22 @@ def _h5py_flags(self: Any, name: Any = None, mode: str = "r", *args: Any, **kwar
     return _H5PY_MODES.get(mode, _READ)
 
 
-_ENTRIES = {
+_OPENERS = {
     "torch": [
-        _Entry("_C.PyTorchFileWriter.__init__", 1, "file_name", _REPLACE),
-        _Entry("_C.PyTorchFileReader.__init__", 1, "file_name", _READ),
-        _Entry("_C.ScriptModule.save", 1, "filename", _REPLACE),
-        _Entry("_C.ScriptModule._save_for_mobile", 1, "filename", _REPLACE),
-        _Entry("_C.ScriptFunction.save", 1, "filename", _REPLACE),
-        _Entry("_C.import_ir_module", 1, "filename", _READ),
-        _Entry("_C._distributed_c10d.FileStore.__init__", 1, "file_name", _UPDATE),
-        _Entry("UntypedStorage.from_file", 0, "filename", _mapping_flags),
-        _Entry("from_file", 0, "filename", _mapping_flags),
+        *(_Opener(*function, _REPLACE) for function in file_functions.WRITERS),
+        *(_Opener(*function, _READ) for function in file_functions.READERS),
+        *(_Opener(*function, _UPDATE) for function in file_functions.UPDATERS),
+        *(_Opener(*function, _mapping_flags) for function in file_functions.MAPPERS),
     ],
-    "safetensors": [_Entry("serialize_file", 1, "filename", _REPLACE), _Entry("safe_open", 0, "filename", _READ)],
-    "tokenizers": [_Entry("Tokenizer.save", 1, "path", _REPLACE), _Entry("Tokenizer.from_file", 0, "path", _READ)],
-    "h5py": [_Entry("File.__init__", 1, "name", _h5py_flags)],
+    "safetensors": [_Opener("serialize_file", 1, "filename", _REPLACE), _Opener("safe_open", 0, "filename", _READ)],
+    "tokenizers": [_Opener("Tokenizer.save", 1, "path", _REPLACE), _Opener("Tokenizer.from_file", 0, "path", _READ)],
+    "h5py": [_Opener("File.__init__", 1, "name", _h5py_flags)],
 }
 
 
 def install(overlay: Overlay) -> None:
-    for library, entries in _ENTRIES.items():
-        when_imported(library, functools.partial(_adapt_library, overlay, entries))
+    for library, openers in _OPENERS.items():
+        when_imported(library, functools.partial(_adapt_library, overlay, openers))
     when_imported("sqlite3", functools.partial(_adapt_sqlite, overlay))
 
 
@@ -69,45 +65,37 @@ def _locate(overlay: Overlay, name: Any, flags: int) -> Any:
         raise OSError(error.errno, error.strerror, os.fspath(name)) from None
 
 
-def _adapt_library(overlay: Overlay, entries: list[_Entry], module: ModuleType) -> None:
-    for entry in entries:
-        *parents, name = entry.attribute.split(".")
+def _adapt_library(overlay: Overlay, openers: list[_Opener], module: ModuleType) -> None:
+    for opener in openers:
+        *parents, name = opener.attribute.split(".")
         try:
             owner = functools.reduce(getattr, parents, module)
             original = getattr(owner, name)
         except AttributeError:  # not in this version or build
             continue
-        adapted: Any = _adapt(overlay, entry, original)
+        adapted: Any = _adapt(overlay, opener, original)
         if isinstance(original, type):
-            adapted = _adapt_class(original, adapted, module)
-        elif owner is module:
+            patching.replace_class(module, name, adapted)
+            continue
+        if owner is module:
             adapted.__module__, adapted.__qualname__ = module.__name__, name  # where pickle will look
         elif isinstance(inspect.getattr_static(owner, name), staticmethod):
             adapted = staticmethod(adapted)
         setattr(owner, name, adapted)
 
 
-def _adapt(overlay: Overlay, entry: _Entry, original: Callable[..., Any]) -> Callable[..., Any]:
+def _adapt(overlay: Overlay, opener: _Opener, original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original, updated=())
     def adapted(*args: Any, **kwargs: Any) -> Any:
-        flags = entry.flags if isinstance(entry.flags, int) else entry.flags(*args, **kwargs)
+        flags = opener.flags if isinstance(opener.flags, int) else opener.flags(*args, **kwargs)
         arguments = list(args)
-        if entry.position < len(arguments):
-            arguments[entry.position] = _locate(overlay, arguments[entry.position], flags)
-        elif entry.keyword in kwargs:
-            kwargs[entry.keyword] = _locate(overlay, kwargs[entry.keyword], flags)
+        if opener.position < len(arguments):
+            arguments[opener.position] = _locate(overlay, arguments[opener.position], flags)
+        elif opener.keyword in kwargs:
+            kwargs[opener.keyword] = _locate(overlay, kwargs[opener.keyword], flags)
         return original(*arguments, **kwargs)
 
     return adapted
-
-
-def _adapt_class(native: type, construct: Callable[..., Any], module: ModuleType) -> type:
-    """It has to stay a class, for annotations and `isinstance`, but cannot be subclassed."""
-
-    def new(cls: type, *args: Any, **kwargs: Any) -> Any:
-        return construct(*args, **kwargs)
-
-    return StandIn(native.__name__, (), {"native": native, "__new__": new, "__module__": module.__name__})
 
 
 def _adapt_sqlite(overlay: Overlay, sqlite3: Any) -> None:

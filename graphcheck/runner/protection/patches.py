@@ -13,7 +13,8 @@ from collections.abc import Callable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any, Self
 
-from .overlay import Overlay
+from graphcheck.patching import ClassStandIn, FunctionStandIn
+from graphcheck.runner.protection.overlay import Overlay
 
 Function = Callable[..., Any]
 
@@ -22,47 +23,32 @@ _CHANGERS = ("chmod", "chown", "chflags", "utime", "truncate", "setxattr", "remo
 _LINK_CHANGERS = ("lchmod", "lchown", "lchflags")
 _CREATORS = ("mkdir", "mkfifo", "mknod")
 _NEVER_FOLLOW = ("lstat", "readlink", *_LINK_CHANGERS, *_CREATORS)
-_CAPABILITIES = (os.supports_dir_fd, os.supports_effective_ids, os.supports_fd, os.supports_follow_symlinks)
 
 
-class Patch:
-    """Stands in for a built-in function: it pickles by name, and does not become a method when stored in a class."""
+class Patch(FunctionStandIn):
+    """A file function whose errors look like the original's."""
 
     def __init__(self, original: Function, replacement: Function) -> None:
-        functools.update_wrapper(self, original)
+        super().__init__(original, replacement)
         self.__module__ = "io" if original is _io.open else "os"
-        self._original, self._replacement = original, replacement
+        self.__wrapped__ = original
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
-            return self._replacement(*args, **kwargs)
+            return self.replacement(*args, **kwargs)
         except OSError as error:
             # The script should see neither our frames nor the scratch folder.
             error.__traceback__ = None
             names = [os.fspath(arg) for arg in args[:2] if isinstance(arg, str | bytes | os.PathLike)]
-            if names and error.errno and self._original is not _io.open:
+            if names and error.errno and self.original is not _io.open:
                 error.filename = names[0]
-                if self._original in (posix.rename, posix.replace, posix.link, posix.symlink):
+                if self.original in (posix.rename, posix.replace, posix.link, posix.symlink):
                     error.filename2 = names[-1]
             raise
 
-    def __reduce__(self) -> str:
-        return self._original.__name__
-
-    def __repr__(self) -> str:
-        return repr(self._original)
-
-
-class StandIn(type):
-    """Metaclass of a class that replaces the native class in its `native` attribute, and counts its instances."""
-
-    def __instancecheck__(cls, instance: object) -> bool:
-        native = vars(cls).get("native")
-        return isinstance(instance, native) if native else super().__instancecheck__(instance)
-
 
 def install(overlay: Overlay) -> None:
-    calls = _Calls(overlay)
+    calls = _FileFunctions(overlay)
     replacements: dict[str, Function] = {
         "remove": calls.unlink,
         "replace": calls.rename,
@@ -79,10 +65,7 @@ def install(overlay: Overlay) -> None:
     patches: dict[int, Any] = {id(_io.open): Patch(_io.open, _open), id(_io.FileIO): FileIO}
     for name, replacement in replacements.items():
         original = getattr(posix, name)
-        patches[id(original)] = patch = Patch(original, replacement)
-        for supporting in _CAPABILITIES:
-            if original in supporting:
-                supporting.add(patch)
+        patches[id(original)] = Patch(original, replacement)
     for module in list(sys.modules.values()):
         if type(module) is ModuleType and module not in (posix, _io):
             _rebind(module, patches)
@@ -113,14 +96,14 @@ def _open(file: Any, *args: Any, **kwargs: Any) -> Any:
     return _io.open(file, *args, **kwargs)
 
 
-class FileIO(io.FileIO, metaclass=StandIn):  # type: ignore[metaclass]  # only the stubs give it ABCMeta
+class FileIO(io.FileIO, metaclass=ClassStandIn):  # type: ignore[metaclass]  # only the stubs give it ABCMeta
     native = io.FileIO
 
     def __init__(self, file: Any, mode: str = "r", closefd: bool = True, opener: Any = None) -> None:
         super().__init__(file, mode, closefd, opener or _opener)
 
 
-class _Calls:
+class _FileFunctions:
     """The functions of `os`, with the same parameters."""
 
     def __init__(self, overlay: Overlay) -> None:
@@ -180,7 +163,7 @@ class _Calls:
         folder = self._resolve(path, follow=True)
         if self._overlay.is_real_folder(folder) and _leads_to(path, folder):
             return posix.scandir(path)  # much quicker on a dataset
-        return _Entries(iter([_Entry(path, folder, name) for name in self._overlay.listdir(folder)]))
+        return _DirEntries(iter([_DirEntry(path, folder, name) for name in self._overlay.listdir(folder)]))
 
     def unlink(self, path: Any, *, dir_fd: int | None = None) -> None:
         self._overlay.unlink(self._resolve(os.fspath(path), dir_fd))
@@ -206,7 +189,7 @@ class _Calls:
         posix.symlink(src, self._overlay.create(self._resolve(dst, dir_fd)))
 
 
-class _Entry:
+class _DirEntry:
     """An `os.DirEntry` of a folder that the script has changed."""
 
     def __init__(self, given: Any, folder: str, name: str) -> None:
@@ -239,16 +222,16 @@ class _Entry:
         return False
 
 
-class _Entries:
+class _DirEntries:
     """What `os.scandir` returns: an iterator that is also a context manager."""
 
-    def __init__(self, entries: Iterator[_Entry]) -> None:
+    def __init__(self, entries: Iterator[_DirEntry]) -> None:
         self._entries = entries
 
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> _Entry:
+    def __next__(self) -> _DirEntry:
         return next(self._entries)
 
     def __enter__(self) -> Self:

@@ -1,0 +1,75 @@
+"""The one core: events go in, and a result can be taken at any time. Every front end wraps this."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING
+
+from graphcheck import debug, rules
+from graphcheck.analysis import Analysis
+from graphcheck.findings import Result
+from graphcheck.trace import Event, Failure
+
+if TYPE_CHECKING:
+    from graphcheck.record.state.sink import Rewrite
+
+LOCATING_RULE = "non-finite-gradient"
+
+
+class Check:
+    def __init__(self) -> None:
+        self.restart()
+
+    def restart(self) -> None:
+        self.analysis = Analysis()
+        self.lock = threading.RLock()
+
+    def observe(self, event: Event) -> None:
+        with self.lock:
+            try:
+                self.analysis.observe(event)
+            except Exception as error:
+                self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        """A failure of ours must neither reach the program nor pass for a clean run."""
+        debug.swallowed(error, "an analysis or a rule failed")
+        self.analysis.history.observe(Failure.of(error))
+
+    def recording(
+        self,
+        *,
+        strict: bool,
+        locates_non_finite: bool,
+        draws_graphs: bool = False,
+        after_event: Callable[[Event], None] = lambda event: None,
+        on_error: Callable[[BaseException], None] = lambda error: None,
+        rewrite: Rewrite | None = None,
+    ) -> AbstractContextManager[None]:
+        # These import torch, which takes seconds.
+        from graphcheck.record.recording import recording
+        from graphcheck.record.state.sink import Listener
+
+        def on_event(event: Event) -> None:
+            self.observe(event)
+            after_event(event)
+
+        return recording(Listener(on_event, on_error, strict, locates_non_finite, draws_graphs, rewrite))
+
+    def result(self, steps: int = 1) -> Result:
+        """What is known so far. `steps` is how many each optimizer was meant to take."""
+        with self.lock:
+            history = self.analysis.history
+            return Result(
+                findings=tuple(rules.check(self.analysis, on_error=self._fail)),
+                backwards=history.backwards,
+                steps=dict(history.steps),
+                lagging=tuple(history.short_of(steps)),
+                remarks=tuple(history.remarks),
+                fault=history.fault,
+                training=self.analysis.ledger.training(),
+                timeline=tuple(history.timeline),
+                graphs=tuple(history.graphs.values()),
+            )

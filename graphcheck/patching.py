@@ -1,0 +1,87 @@
+"""Puts our functions and classes in the place of others, so that the program cannot tell."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+
+def patch(undo: ExitStack, owner: Any, name: str, replacement: object) -> None:
+    """Until `undo` closes."""
+    if name in vars(owner):
+        undo.callback(setattr, owner, name, vars(owner)[name])
+    else:
+        undo.callback(delattr, owner, name)
+    setattr(owner, name, replacement)
+
+
+def replace_function(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+    """For the life of the process; also where the original was defined, which is where pickle looks."""
+    original = getattr(owner, name)
+    functools.update_wrapper(replacement, original)
+    setattr(owner, name, replacement)
+    home = sys.modules.get(replacement.__module__)
+    if getattr(home, name, None) is original:
+        setattr(home, name, replacement)
+
+
+def replace_class(module: Any, name: str, construct: Callable[..., Any]) -> None:
+    """For a native class, whose constructor cannot be patched. It stays a class, for annotations and `isinstance`."""
+
+    def new(cls: type, *args: Any, **kwargs: Any) -> Any:
+        return construct(*args, **kwargs)
+
+    namespace = {"native": getattr(module, name), "__new__": new, "__module__": module.__name__}
+    setattr(module, name, ClassStandIn(name, (), namespace))
+
+
+class FunctionStandIn:
+    """Passes for a built-in function: it pickles by name, and does not become a method when stored in a class.
+
+    It also equals the original, as tables of known functions, such as dynamo's, are built only once.
+    """
+
+    def __init__(self, original: Callable[..., Any], replacement: Callable[..., Any]) -> None:
+        self.original = original
+        self.replacement = replacement
+        for name in ("__name__", "__qualname__", "__doc__", "__module__"):
+            setattr(self, name, getattr(original, name))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.replacement(*args, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        return self.original is (other.original if isinstance(other, FunctionStandIn) else other)
+
+    def __hash__(self) -> int:
+        return hash(self.original)
+
+    def __reduce__(self) -> str:
+        return self.original.__name__
+
+    def __repr__(self) -> str:
+        return repr(self.original)
+
+
+class ClassStandIn(type):
+    """Metaclass of a class that passes for the one in its `native` attribute. Its subclasses do not."""
+
+    native: type
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, cls.native) if "native" in vars(cls) else super().__instancecheck__(instance)
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return super().__subclasscheck__(subclass) or ("native" in vars(cls) and issubclass(subclass, cls.native))
+
+    def __getattr__(cls, name: str) -> Any:
+        return getattr(cls.native, name)
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is vars(cls).get("native", cls)
+
+    def __hash__(cls) -> int:
+        return type.__hash__(vars(cls).get("native", cls))

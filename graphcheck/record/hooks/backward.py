@@ -1,0 +1,155 @@
+"""The engine's entry point, through which every `backward()` and `autograd.grad()` passes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import wraps
+from typing import Any
+
+import torch
+
+from graphcheck.record.hooks.function_mode import FunctionMode
+from graphcheck.record.readers import stacks
+from graphcheck.record.state.context import Context, RunningBackward
+from graphcheck.record.state.graph import roots_of
+from graphcheck.record.state.op import NO_CUTS, Cuts, Mask
+from graphcheck.record.state.sink import Sink
+from graphcheck.record.state.tensors import TensorTable
+from graphcheck.record.trackers.backwards import Backwards
+from graphcheck.record.trackers.dependencies import Dependencies
+from graphcheck.record.trackers.gradients import Gradients
+from graphcheck.record.trackers.graph_copy import GraphCopier
+from graphcheck.record.trackers.graph_reuse import GraphReuse
+from graphcheck.record.trackers.non_finite import NonFiniteTracer
+from graphcheck.record.trackers.refusals import Refusals
+from graphcheck.record.trackers.stale_reads import StaleReads
+from graphcheck.torch_api import internals
+from graphcheck.trace import BackwardEnd
+
+__tracebackhide__ = True  # from pytest
+
+
+class BackwardHook:
+    def __init__(
+        self,
+        context: Context,
+        sink: Sink,
+        tensors: TensorTable,
+        dependencies: Dependencies,
+        gradients: Gradients,
+        refusals: Refusals,
+        mode: FunctionMode,
+        reuse: GraphReuse,
+        backwards: Backwards,
+        stale_reads: StaleReads,
+        graph_copier: GraphCopier,
+    ) -> None:
+        self._context = context
+        self._sink = sink
+        self._tensors = tensors
+        self._dependencies = dependencies
+        self._gradients = gradients
+        self._refusals = refusals
+        self._mode = mode
+        self._reuse = reuse
+        self._backwards = backwards
+        self._stale_reads = stale_reads
+        self._graph_copier = graph_copier
+        self._tracers: dict[RunningBackward, NonFiniteTracer] = {}
+
+    def install(self, undo: ExitStack) -> None:
+        internals.patch(undo, "engine", self._wrap_engine)
+
+    def _wrap_engine(self, engine: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(engine)
+        def run_backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+            if not self._context.active or internals.transforms_active() or torch.compiler.is_compiling():
+                return engine(outputs, *args, **kwargs)
+            run = None
+            with self._sink.guard():
+                run = self._begin(outputs, *args, **kwargs)
+            if run is None:
+                return engine(outputs, *args, **kwargs)
+            retained, run.retains, error = run.retains, args[1], None
+            # The call came here through the mode, which took itself off. Hooks and custom backwards need it on.
+            re_enter = self._mode not in internals.modes()
+            if re_enter:
+                internals.push_mode(self._mode)
+            try:
+                gradients = engine(outputs, *args, **kwargs)
+                if gradients and not run.backward.creates_graph and run.depth == 1:
+                    self._mark_as_cut(gradients, run.reached)
+                return gradients
+            except BaseException as raised:
+                error = raised
+                raise
+            finally:
+                if re_enter:
+                    internals.remove_mode(self._mode)
+                run.retains = retained
+                self._end(run, outputs, args[3], error)
+                del error  # or it would tie this frame, and with it the graph, into a cycle
+
+        return run_backward
+
+    def _mark_as_cut(self, gradients: Any, reached: Mask) -> None:
+        """Without create_graph, a penalty on these gradients trains nothing."""
+        with self._sink.guard():
+            cuts: Cuts = {("grad", stacks.capture()): reached & self._tensors.parameters}
+            for gradient in gradients:
+                if type(gradient) is torch.Tensor:
+                    self._tensors.of(gradient).cuts = cuts
+
+    def _begin(
+        self, outputs: Any, _: Any, retains: bool, creates_graph: bool, inputs: Any, *rest: Any, **options: Any
+    ) -> RunningBackward:
+        context = self._context
+        context.leave_step_that_raised()
+        roots = roots_of(outputs)
+        loss = self._dependencies.joined(outputs)
+        wanted = self._dependencies.joined(inputs) if inputs else None
+        accumulates = options.get("accumulate_grad", False)
+        run = context.backward() if internals.current_node() is not None else None
+        if run is None:
+            self._gradients.claim(loss.upstream)
+            self._gradients.sweep(self._gradients.holding, measure=~self._gradients.unstepped)
+            backward = self._backwards.describe(outputs, roots, loss, wanted, accumulates, retains, creates_graph)
+            self._sink.emit(backward)
+            context.running.append(run := RunningBackward(backward, loss.upstream))
+            run.reused = self._reuse.reused(backward.site, roots)
+            if not context.thread.entered:
+                self._sink.remark("a backward ran in a thread from before the watch, whose forwards cannot be seen")
+        else:
+            run.has_nested = True
+        if not internals.COLLECTIVES_REACH_MODES and internals.is_distributed():
+            self._sink.remark(f"with torch {torch.__version__}, writes by collectives cannot be seen")
+        run.depth += 1
+        if accumulates:
+            receivers = loss.upstream & wanted.upstream if wanted else loss.upstream
+            run.stamps = self._gradients.stamp(receivers) | run.stamps
+            if context.locates_non_finite:
+                self._tracers.setdefault(run, NonFiniteTracer(self._tensors)).follow(roots)
+        return run
+
+    def _end(self, run: RunningBackward, outputs: Any, inputs: Any, error: BaseException | None) -> None:
+        run.depth -= 1
+        with self._sink.guard():
+            if isinstance(error, RuntimeError):
+                self._refusals.backward_failed(error, run, roots_of(outputs), outputs, inputs)
+            if run.depth:
+                return
+            self._context.running.remove(run)
+            tracer = self._tracers.pop(run, None)
+            self._reuse.ran(run.backward, run.reached)
+            self._gradients.deposit(run.backward, run.stamps)
+            self._dependencies.escapes = NO_CUTS
+            reads = tuple(map(self._stale_reads.describe, run.stale_saves))
+            graph = None
+            if self._context.draws_graphs:
+                stale_nodes = [(stale.node, read) for stale, read in zip(run.stale_saves, reads, strict=True)]
+                graph = self._graph_copier.copy(run.backward.site, roots_of(outputs), stale_nodes)
+            non_finite = tracer.finish() if tracer else {}
+            self._sink.emit(BackwardEnd(run.backward, error is None, frozenset(run.reused), reads, non_finite, graph))
+        if error is not None:
+            self._sink.raising(error)

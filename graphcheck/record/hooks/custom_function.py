@@ -1,0 +1,133 @@
+"""Custom autograd Functions, whose `apply` no function mode sees. Reentrant checkpoints are among them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from threading import get_ident
+from typing import Any
+
+import torch
+
+from graphcheck.record.hooks.saved_tensors import SavedTensorHooks
+from graphcheck.record.readers import stacks
+from graphcheck.record.readers.functions import Args, Kwargs, tensors_in
+from graphcheck.record.state.context import Context
+from graphcheck.record.state.graph import node_of
+from graphcheck.record.state.op import FROZEN, Op, merge, union
+from graphcheck.record.state.saves import Replay, Save, Segment
+from graphcheck.record.state.sink import Sink
+from graphcheck.record.state.tensors import TensorTable
+from graphcheck.record.trackers.dependencies import Dependencies
+from graphcheck.record.trackers.recomputation import REPLAY_KEY, Recomputation
+from graphcheck.record.trackers.saves import Saves
+from graphcheck.torch_api import internals
+
+__tracebackhide__ = True  # from pytest
+
+_FunctionNode = torch.autograd.function.BackwardCFunction
+
+
+class CustomFunctions:
+    def __init__(
+        self,
+        context: Context,
+        sink: Sink,
+        tensors: TensorTable,
+        dependencies: Dependencies,
+        saves: Saves,
+        recomputation: Recomputation,
+        own_hooks: SavedTensorHooks,
+    ) -> None:
+        self._context = context
+        self._sink = sink
+        self._tensors = tensors
+        self._dependencies = dependencies
+        self._saves = saves
+        self._recomputation = recomputation
+        self._own_hooks = own_hooks
+
+    def install(self, undo: ExitStack) -> None:
+        def apply(function: type, /, *args: Any, **kwargs: Any) -> Any:
+            if (
+                torch.compiler.is_compiling()
+                or internals.transforms_active()
+                or not self._context.watches_this_thread()
+            ):
+                return internals.apply_function(function, args, kwargs)
+            return self._apply(function, args, kwargs)
+
+        internals.patch(undo, "apply", lambda _: classmethod(apply))
+        internals.patch(undo, "saved_tensors", self._with_originals)
+
+    def _apply(self, function: type, args: Args, kwargs: Kwargs) -> Any:
+        thread = self._context.thread
+        op, inputs = Op(function.__name__, self._context.clock), tensors_in((*args, *kwargs.values()))
+        op.stack, unchanged = stacks.capture(), _Inputs([])
+        with self._sink.guard():
+            unchanged = _Inputs(inputs)
+            self._dependencies.join(op, [value for value in args if isinstance(value, torch.Tensor)])
+        # DeepSpeed, FairScale and many diffusion models have a class of their own by this name.
+        checkpoints = function.__name__ == "CheckpointFunction" and torch.is_grad_enabled()
+        segment = self._recomputation.begin_segment() if checkpoints else None
+        outer, thread.call = thread.call, (op, unchanged, None)
+        try:
+            result = internals.apply_function(function, args, kwargs)
+        finally:
+            thread.call = outer
+            if segment:
+                self._recomputation.end_segment(segment)
+        with self._sink.guard():
+            outputs = tensors_in((result,))
+            ctx = next((node for tensor in outputs if isinstance(node := node_of(tensor), _FunctionNode)), None)
+            if segment:
+                self._end_checkpoint(op, segment, outputs, connected=ctx is not None)
+            if ctx is not None and (replay := segment or self._attributes(op, ctx)):
+                ctx.metadata[REPLAY_KEY] = replay
+            if ctx is not None or not segment:
+                self._dependencies.spread(op, outputs, inputs)
+        return result
+
+    def _end_checkpoint(self, op: Op, segment: Segment, outputs: list[torch.Tensor], *, connected: bool) -> None:
+        """The segment ran under no_grad, so what looks like a cut in its outputs is its own parameters."""
+        tensors, inner = self._tensors, union(save.op.uses for save in segment.saves)
+        if connected:
+            op.uses, op.is_weight = op.uses | inner, False
+        cuts = merge(op.cuts, {("checkpoint", op.stack): inner}) if inner and not connected else op.cuts
+        for tensor in outputs:
+            if (info := tensors.by_id.get(id(tensor))) is not None:
+                info.cuts = {key: mask for key, mask in cuts.items() if key != FROZEN or not connected}
+
+    def _attributes(self, op: Op, ctx: Any) -> Replay | None:
+        tensors = tensors_in(vars(ctx).values())
+        if not tensors:
+            return None
+        replay = Replay()
+        replay.saves = [self._saves.watch(tensor, op.outline(), "attribute") for tensor in tensors]
+        return replay
+
+    def _with_originals(self, original: Any) -> property:
+        fetching = self._own_hooks.fetching
+
+        def saved_tensors(ctx: Any) -> tuple[Any, ...]:
+            saves = fetching[get_ident()] = list[Save]()
+            try:
+                tensors: tuple[Any, ...] = original.__get__(ctx)
+            finally:
+                fetching.pop(get_ident(), None)
+            if len(saves) != sum(tensor is not None for tensor in tensors):  # other hooks made them
+                return tensors
+            originals = (None if save.is_alias or save.late_hooks else save.tensor for save in saves)
+            return tuple(t if t is None or (kept := next(originals)) is None else kept for t in tensors)
+
+        return property(saved_tensors)
+
+
+class _Inputs:
+    """The inputs that are still inputs when the Function saves: one that it marks dirty has become an output."""
+
+    def __init__(self, tensors: list[torch.Tensor]) -> None:
+        self._nodes = [(tensor, node_of(tensor)) for tensor in tensors]
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        return (tensor for tensor, node in self._nodes if node_of(tensor) is node)

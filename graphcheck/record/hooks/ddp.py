@@ -1,0 +1,60 @@
+"""DistributedDataParallel's constructor and forward."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import wraps
+from typing import Any
+
+import torch
+
+from graphcheck.record.state.sink import Sink
+from graphcheck.record.trackers.ddp_reductions import Reductions
+from graphcheck.torch_api import internals, messages
+
+__tracebackhide__ = True  # from pytest
+
+
+class DdpHooks:
+    """Tells `Reductions` of each wrapper, and of each iteration that it begins or refuses to."""
+
+    def __init__(self, sink: Sink, reductions: Reductions) -> None:
+        self._sink = sink
+        self._reductions = reductions
+
+    def install(self, undo: ExitStack) -> None:
+        undo.enter_context(self._reductions.hook_handles)
+        internals.patch(undo, "new_ddp", self._note_construction)
+        internals.patch(undo, "ddp_forward", self._note_forward)
+
+    def _note_construction(self, construct: Callable[..., None]) -> Callable[..., None]:
+        @wraps(construct)
+        def __init__(ddp: Any, /, *args: Any, **kwargs: Any) -> None:
+            construct(ddp, *args, **kwargs)
+            with self._sink.guard():
+                self._reductions.watch(ddp)
+
+        return __init__
+
+    def _note_forward(self, prepare: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(prepare)
+        def pre_forward(ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling():
+                return prepare(ddp, *args, **kwargs)
+            with self._sink.guard():
+                self._reductions.watch(ddp)  # it may be older than the watch
+            try:
+                prepared = prepare(ddp, *args, **kwargs)
+            except RuntimeError as error:
+                if messages.UNFINISHED_REDUCTION in str(error):
+                    with self._sink.guard():
+                        self._reductions.unfinished(messages.first_line(error), ddp)
+                    self._sink.raising(error)
+                raise
+            if torch.is_grad_enabled():
+                with self._sink.guard():
+                    self._reductions.iteration_begun(ddp)
+            return prepared
+
+        return pre_forward

@@ -1,0 +1,188 @@
+"""The function mode: it sees every call of PyTorch, runs it unchanged, and tells the other parts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch.compiler import is_compiling
+from torch.overrides import TorchFunctionMode
+
+from graphcheck.patching import FunctionStandIn
+from graphcheck.record.readers import functions, stacks
+from graphcheck.record.readers.functions import Args, Kwargs, Role, TorchFunction, tensors_in
+from graphcheck.record.state.context import Context
+from graphcheck.record.state.graph import node_of
+from graphcheck.record.state.op import Op
+from graphcheck.record.state.sink import Rewrite, Sink
+from graphcheck.record.state.tensors import TensorTable
+from graphcheck.record.trackers.autocast_cache import AutocastCache
+from graphcheck.record.trackers.dependencies import Dependencies
+from graphcheck.record.trackers.gradients import Gradients
+from graphcheck.record.trackers.recomputation import Recomputation
+from graphcheck.record.trackers.refusals import Refusals
+from graphcheck.record.trackers.shared_memory import SharedMemory
+from graphcheck.record.trackers.writes import Writes
+from graphcheck.torch_api import internals
+from graphcheck.torch_api.internals import base_of, is_tracing, transforms_active, without_torch_function
+
+__tracebackhide__ = True  # from pytest
+
+# Looking up a member of an enum is slow for something done at every op.
+_INERT, _OP, _READS_GRAD, _SETS_GRAD = Role.INERT, Role.OP, Role.READS_GRAD, Role.SETS_GRAD
+
+
+class FunctionMode(TorchFunctionMode):
+    def __init__(
+        self,
+        context: Context,
+        sink: Sink,
+        tensors: TensorTable,
+        dependencies: Dependencies,
+        writes: Writes,
+        recomputation: Recomputation,
+        autocast_cache: AutocastCache,
+        gradients: Gradients,
+        refusals: Refusals,
+        shared_memory: SharedMemory,
+    ) -> None:
+        self._context = context
+        self._sink = sink
+        self._tensors = tensors
+        self._dependencies = dependencies
+        self._writes = writes
+        self._recomputation = recomputation
+        self._autocast_cache = autocast_cache
+        self._gradients = gradients
+        self._refusals = refusals
+        self._shared_memory = shared_memory
+        self.rewrite: Rewrite | None = None
+
+    def install(self, undo: ExitStack) -> None:
+        internals.patch(undo, "has_torch_function", self._hide)
+
+    def _hide(self, original: Callable[[Iterable[Any]], bool]) -> Callable[[Iterable[Any]], bool]:
+        def has_torch_function(values: Iterable[Any]) -> bool:
+            if is_compiling() or internals.top_mode() is not self:
+                return original(values)
+            internals.pop_mode()
+            try:
+                return original(values)
+            finally:
+                internals.push_mode(self)
+
+        stand_in = FunctionStandIn(original, has_torch_function)
+        internals.script_as(stand_in, "aten::has_torch_function")
+        return stand_in
+
+    def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+        if self.rewrite and (kwargs or func in self.rewrite[0]):
+            func, args, kwargs = self.rewrite[1](func, args, kwargs)
+        kwargs = kwargs or {}
+        if is_compiling():  # dynamo traces into this method, and must find nothing else in it
+            return func(*args, **kwargs)
+        function = functions.lookup(func) or functions.describe(func)
+        if not self._context.active:
+            self._context.leave_thread()
+            return func(*args, **kwargs)
+        if function.role is _INERT or transforms_active() or is_tracing():  # a trace would record our ops too
+            return func(*args, **kwargs)
+        if function.role is _OP:
+            return self._run_op(function, func, args, kwargs)
+        return self._run_other(function, func, args, kwargs)
+
+    def _run_op(self, function: TorchFunction, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        thread = self._context.thread
+        op = Op(function.name, self._context.clock)
+        inputs = tensors_in((*args, *kwargs.values()) if kwargs else args)
+        targets = functions.targets_of(function, args, kwargs) if kwargs or function.targets else None
+        writing = None
+        try:
+            with without_torch_function():
+                self._dependencies.join(
+                    op,
+                    function.carriers(inputs) if function.carriers else inputs,
+                    is_forward=not targets or op.name == "embedding",
+                )
+                if thread.segments or self._context.running:
+                    self._recomputation.saw(op, inputs, targets or [], args, kwargs)
+                if targets:
+                    writing = self._writes.begin(op, targets, args, has_operands=len(inputs) > 1)
+        except Exception as error:
+            self._sink.fail(error)
+        outer, thread.call = thread.call, (op, () if targets else inputs, targets)
+        try:
+            result = func(*args, **kwargs)
+        except RuntimeError as error:
+            if targets:
+                self._refusals.write_failed(error, op, targets[0])
+            raise
+        finally:
+            thread.call = outer
+        try:
+            with without_torch_function():
+                outputs = tensors_in((result,))
+                if writing:
+                    self._writes.end(writing)
+                if targets:
+                    outputs = outputs or targets
+                    self._tag_bases(op, targets)
+                self._dependencies.spread(op, outputs, inputs)
+                if function.escapes or function.rebuilds:
+                    self._note_conversion(function, op, args, result)
+                if kwargs and kwargs.get("requires_grad") and outputs:
+                    self._tensors.of_leaf(outputs[0]).made_at = stacks.capture()
+                if thread.segments or thread.spreading:
+                    self._recomputation.made(outputs, inputs)
+                if op.uses & self._autocast_cache.suspects:
+                    self._autocast_cache.check(op, outputs)
+        except Exception as error:
+            self._sink.fail(error)
+        return result
+
+    def _tag_bases(self, op: Op, targets: list[torch.Tensor]) -> None:
+        """A write through a view gives its base a new node too."""
+        for target in targets:
+            if target.requires_grad and (base := base_of(target)) is not None and (node := node_of(base)) is not None:
+                self._dependencies.tag(node, op)
+
+    def _note_conversion(self, function: TorchFunction, op: Op, args: Args, result: Any) -> None:
+        if function.escapes:
+            self._dependencies.escape(op, result)
+        elif args and not isinstance(args[-1], torch.Tensor):
+            self._dependencies.rebuild(result, args[-1])
+            self._shared_memory.borrowed(result)
+
+    def _run_other(self, function: TorchFunction, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        role = function.role
+        if role is _READS_GRAD:
+            gradient = func(*args)
+            if gradient is not None:
+                try:
+                    self._gradients.reading(args[0])
+                except Exception as error:
+                    self._sink.fail(error)
+            return gradient
+        if role is _SETS_GRAD:
+            try:
+                with without_torch_function():
+                    self._gradients.assigning(args[0], args[1] if args[1:] else None)
+            except Exception as error:
+                self._sink.fail(error)
+            return func(*args)
+        if role is Role.SETS_GRAD_MODE:
+            self._context.thread.no_grad_cuts = set()
+            if not args[0] and torch.is_grad_enabled():
+                self._context.thread.grad_mode_set = stacks.capture()
+            return func(*args, **kwargs)
+        result = self._run_op(function, func, args, kwargs) if function.escapes else func(*args, **kwargs)
+        with self._sink.guard():
+            if role is not Role.SETS_FLAG:
+                self._shared_memory.exposed(args[0], function.name, lasting=role is Role.SHARES_MEMORY)
+            elif args[0].is_leaf and (args[0].requires_grad or isinstance(args[0], torch.nn.Parameter)):
+                info = self._tensors.of_leaf(args[0])
+                info.flag_set = stacks.capture()
+                self._tensors.flagged |= info.bit
+        return result

@@ -1,0 +1,64 @@
+"""Our own saved-tensor hooks, which PyTorch calls for every tensor that a graph keeps."""
+
+from __future__ import annotations
+
+from threading import get_ident
+
+import torch
+
+from graphcheck.record.readers import stacks
+from graphcheck.record.state.context import Context
+from graphcheck.record.state.saves import Save
+from graphcheck.record.trackers.saves import Saves
+from graphcheck.torch_api import internals
+from graphcheck.torch_api.internals import base_of, version_of, without_torch_function
+
+__tracebackhide__ = True  # from pytest
+
+
+class SavedTensorHooks:
+    def __init__(self, context: Context, saves: Saves) -> None:
+        self._context = context
+        self._saves = saves
+        self.fetching: dict[int, list[Save]] = {}  # by thread: what ctx.saved_tensors has unpacked so far
+
+    def pack(self, tensor: torch.Tensor) -> Save:
+        with without_torch_function():
+            op, inputs, targets = self._context.thread.call or self._saves.unseen_call()
+            if not op.has_saves:
+                op.has_saves, op.stack = True, op.stack or stacks.capture()
+            save, is_data = Save(op, version_of(tensor)), not tensor.requires_grad
+            # Holding an op's own output would tie a cycle that no collector can see. An input is held as it
+            # is, as PyTorch holds it, because `.data = ...` would pass a detached alias by.
+            if not tensor.is_leaf:
+                for given in inputs:
+                    if given is tensor:
+                        break
+                else:
+                    save.is_alias, save.was_view = True, base_of(tensor) is not None
+                    tensor = tensor.detach()
+            save.tensor = tensor
+            self._saves.enlist(save, tensor, targets, is_data)
+        return save
+
+    def unpack(self, save: Save) -> torch.Tensor:
+        if self._saves.peeking:
+            self._saves.answer_peek(save)
+        tensor = save.tensor
+        assert tensor is not None
+        if self.fetching and (fetched := self.fetching.get(get_ident())) is not None:
+            fetched.append(save)
+        run = self._context.backward()
+        with without_torch_function():
+            if save.late_hooks:
+                unpack, packed = save.late_hooks
+            elif version_of(tensor) != save.version:
+                self._saves.fail_version_check(save, tensor)
+            elif save.before is not None:
+                self._saves.check_values(save, tensor)
+        if run:
+            run.read(save)
+        return unpack(packed) if save.late_hooks else tensor
+
+
+internals.hide_from_checkpoint(SavedTensorHooks.pack, None)

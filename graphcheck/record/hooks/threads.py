@@ -1,0 +1,59 @@
+"""Saved-tensor hooks and function modes belong to a thread, so each thread has to enter ours."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import wraps
+
+from graphcheck import patching
+from graphcheck.record.hooks.function_mode import FunctionMode
+from graphcheck.record.hooks.other_hooks import OtherHooks
+from graphcheck.record.hooks.saved_tensors import SavedTensorHooks
+from graphcheck.record.signals import cannot_raise
+from graphcheck.record.state.context import Context
+from graphcheck.torch_api import internals
+
+
+class Threads:
+    """`recording` enters its own thread through this, and every thread that starts later enters by itself."""
+
+    def __init__(
+        self, context: Context, mode: FunctionMode, own_hooks: SavedTensorHooks, other_hooks: OtherHooks
+    ) -> None:
+        self._context = context
+        self._mode = mode
+        self._own_hooks = own_hooks
+        self._other_hooks = other_hooks
+
+    def install(self, undo: ExitStack) -> None:
+        bootstrap = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
+
+        @wraps(bootstrap)
+        def _bootstrap_inner(thread: threading.Thread) -> None:
+            with self.entered():
+                bootstrap(thread)
+
+        patching.patch(undo, threading.Thread, "_bootstrap_inner", _bootstrap_inner)
+
+    @contextmanager
+    @cannot_raise
+    def entered(self) -> Iterator[None]:
+        thread = self._context.thread
+        if thread.entered:
+            yield
+            return
+        if theirs := internals.active_hooks():
+            thread.other_hooks.append((None, None))
+            self._other_hooks.push_around(*theirs)
+        else:
+            internals.push_hooks(self._own_hooks.pack, self._own_hooks.unpack)
+        internals.push_mode(self._mode)
+        thread.entered = True
+        try:
+            yield
+        finally:
+            internals.remove_mode(self._mode)
+            thread.other_hooks.clear()
+            self._context.leave_thread()

@@ -1,0 +1,189 @@
+"""What each function of PyTorch does to its arguments, as far as the recorder cares."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from enum import Enum, auto
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+
+from graphcheck.torch_api import internals
+
+Args: TypeAlias = tuple[Any, ...]
+Kwargs: TypeAlias = dict[str, Any]
+
+
+class Role(Enum):
+    INERT = auto()  # reads no values, or is watched elsewhere
+    OP = auto()
+    READS_GRAD = auto()
+    SETS_GRAD = auto()
+    SETS_FLAG = auto()
+    SETS_GRAD_MODE = auto()
+    SHARES_MEMORY = auto()
+    LENDS_STORAGE = auto()
+
+
+class TorchFunction(NamedTuple):
+    name: str
+    role: Role
+    # The arguments whose values reach the result; the others give an index, a shape or a dtype.
+    carriers: Callable[[list[torch.Tensor]], list[torch.Tensor]] | None = None
+    targets: Callable[[Args, Kwargs], Any] | None = None
+    escapes: bool = False  # its result is not a tensor
+    rebuilds: bool = False  # it makes a tensor of Python or NumPy values
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_INERT = _names("""
+    size dim ndimension numel nelement stride storage_offset element_size data_ptr get_device __len__ __hash__
+    __repr__ __format__ __bool__ __dir__ __deepcopy__ __reduce_ex__ __setstate__ backward grad register_hook
+    register_post_accumulate_grad_hook retain_grad share_memory_ record_stream
+""").union(internals.PROFILER_MARKS)
+_TENSOR_PROPERTIES = _names("data T mT H mH real imag")
+_ROLES = {
+    "grad.__get__": Role.READS_GRAD,
+    internals.GRAD_GETTER: Role.READS_GRAD,
+    "grad.__set__": Role.SETS_GRAD,
+    internals.GRAD_SETTER: Role.SETS_GRAD,
+    "grad.__delete__": Role.SETS_GRAD,
+    "requires_grad.__set__": Role.SETS_FLAG,
+    "requires_grad_": Role.SETS_FLAG,
+    internals.GRAD_MODE_SETTER: Role.SETS_GRAD_MODE,
+    "numpy": Role.SHARES_MEMORY,
+    "__array__": Role.SHARES_MEMORY,
+    "__dlpack__": Role.SHARES_MEMORY,
+    "untyped_storage": Role.LENDS_STORAGE,
+    "storage": Role.LENDS_STORAGE,
+}
+_OPERATORS = _names("""
+    __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ifloordiv__ __imod__ __ipow__ __iand__ __ior__ __ixor__
+    __ilshift__ __irshift__ __setitem__ data.__set__
+""")
+_COLLECTIVES = _names("""
+    all_reduce all_reduce_coalesced broadcast reduce recv irecv scatter all_gather all_gather_into_tensor
+    all_gather_single reduce_scatter reduce_scatter_tensor reduce_scatter_single all_to_all all_to_all_single
+""")
+_SHAPE_ONLY = _names("new_zeros new_ones new_full new_empty new_empty_strided")
+_FIRST_ONLY = _names("to type_as expand_as view_as reshape_as")
+_INDEXED = _names("""
+    __getitem__ __setitem__ gather index_select take take_along_dim scatter scatter_ scatter_add scatter_add_
+    index_add index_add_ index_put index_put_ masked_fill masked_fill_ masked_select where cross_entropy nll_loss
+""")
+_ESCAPES = _names("item tolist numpy __array__ __float__ __int__")
+_REBUILDS = _names("tensor as_tensor asarray new_tensor")
+
+_known: dict[Any, TorchFunction] = {}
+lookup = _known.get
+
+
+def describe(func: Any) -> TorchFunction:
+    name = getattr(func, "__name__", "").removesuffix(".default")
+    if name in ("__get__", "__set__", "__delete__"):
+        descriptor = func.__self__
+        attribute = getattr(descriptor, "fget", descriptor).__name__
+        name = attribute if attribute in _TENSOR_PROPERTIES and name == "__get__" else f"{attribute}.{name}"
+    inert = name in _INERT or name.startswith("is_") or (name.endswith("__") and "." in name and name != "data.__set__")
+    role = _ROLES.get(name, Role.INERT if inert else Role.OP)
+    function = TorchFunction(name, role, _carriers(name), _targets(func, name), name in _ESCAPES, name in _REBUILDS)
+    if len(_known) < 10_000:  # a program may make functions without end
+        _known[func] = function
+    return function
+
+
+def _carriers(name: str) -> Callable[[list[torch.Tensor]], list[torch.Tensor]] | None:
+    if name in _SHAPE_ONLY or name.endswith("_like"):
+        return lambda tensors: []
+    if name in _FIRST_ONLY:
+        return lambda tensors: tensors[:1]
+    if name == "new_tensor":
+        return lambda tensors: tensors[1:]
+    if name in _INDEXED:
+        return lambda tensors: [t for t in tensors if t is tensors[0] or t.is_floating_point() or t.is_complex()]
+    return None
+
+
+def _targets(func: Any, name: str) -> Callable[[Args, Kwargs], Any] | None:
+    module = getattr(func, "__module__", None) or ""
+    if module.startswith(internals.OPERATORS_MODULE) and (written := internals.written_arguments(func)):
+        return lambda args, kwargs: tensors_in(args[i] if i < len(args) else kwargs.get(key) for i, key in written)
+    in_place = name in _OPERATORS or (name.endswith("_") and not name.endswith("__"))
+    if in_place or (name in _COLLECTIVES and module.startswith("torch.distributed")):
+        return _first_argument
+    return _HIDDEN_WRITERS.get(name)
+
+
+def _first_argument(args: Args, kwargs: Kwargs) -> Any:
+    return args[0] if args else next(iter(kwargs.values()), None)
+
+
+def _renormed_weight(args: Args, kwargs: Kwargs) -> Any:
+    return args[1] if kwargs.get("max_norm") is not None else None
+
+
+def _updated_statistics(args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
+    if "training" in kwargs or "use_input_stats" in kwargs:  # torch.nn.functional passes these by name
+        updates = kwargs.get("training", kwargs.get("use_input_stats"))
+        statistics = (*args[1:3], kwargs.get("running_mean"), kwargs.get("running_var"))
+    else:
+        updates, statistics = args[5:6] == (True,), args[3:5]
+    return tensors_in(statistics) if updates else []
+
+
+# Functions that write an argument although neither their name, `inplace=` nor `out=` says so. Each has a function of
+# the call's arguments that gives what it writes: a tensor, a list of tensors, or None.
+_HIDDEN_WRITERS: dict[str, Callable[[Args, Kwargs], Any]] = {
+    **dict.fromkeys(("batch_norm", "instance_norm", "native_batch_norm"), _updated_statistics),
+    **dict.fromkeys(("embedding", "embedding_bag"), _renormed_weight),
+}
+
+
+def targets_of(function: TorchFunction, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
+    """The tensors that this call writes."""
+    if function.targets:
+        return tensors_in((function.targets(args, kwargs),))
+    return tensors_in(args[:1] if kwargs.get("inplace") else (kwargs.get("out"),))
+
+
+def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
+    tensors = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            tensors.append(value)
+        elif isinstance(value, (list, tuple)):
+            tensors += [item for item in value if isinstance(item, torch.Tensor)]
+    return tensors
+
+
+# A node unpacks all of its slots, wanted or not. These are the slots whose values only some gradients depend on,
+# with the indices of those gradients in `next_functions`.
+_NORM = {"weight": (0,), "bias": ()}
+NEEDED_FOR: dict[str, dict[str, tuple[int, ...]]] = {
+    "Mul": {"self": (1,), "other": (0,)},
+    "Div": {"self": (1,)},
+    "Dot": {"self": (1,), "tensor": (0,)},
+    "Mv": {"self": (1,), "vec": (0,)},
+    "Mm": {"self": (1,), "mat2": (0,)},
+    "Bmm": {"self": (1,), "mat2": (0,)},
+    "Addmm": {"mat1": (2,), "mat2": (1,)},
+    "Baddbmm": {"batch1": (2,), "batch2": (1,)},
+    "Convolution": {"input": (1,), "weight": (0,)},
+    "PreluKernel": {"weight": (0,)},
+    "NativeLayerNorm": _NORM,
+    "NativeGroupNorm": _NORM,
+    "NativeBatchNorm": _NORM,
+    "CudnnBatchNorm": _NORM,
+    **{
+        name: {"self": ()}
+        for name in _names("""
+            Gather NllLoss NllLoss2D MaxPool2DWithIndices MaxPool3DWithIndices AvgPool2D AvgPool3D AdaptiveAvgPool2D
+            AdaptiveAvgPool3D AdaptiveMaxPool2D AdaptiveMaxPool3D ReflectionPad1D ReflectionPad2D ReplicationPad2D
+        """)
+    },
+}
+# Their gradient depends only on the sign of what they saved.
+READS_SIGNS = _names("relu relu_ leaky_relu leaky_relu_")

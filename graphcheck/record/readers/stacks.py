@@ -1,0 +1,127 @@
+"""Whose code is running. A stack is captured cheaply for every op, and turned into source spans only when needed."""
+
+from __future__ import annotations
+
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator
+from enum import Enum
+from functools import cache, lru_cache
+from itertools import dropwhile, islice
+from pathlib import PurePath
+from types import CodeType, FrameType
+from typing import TypeAlias
+
+import torch
+
+from graphcheck.torch_api import internals
+from graphcheck.trace import PACKAGE_FOLDER, Site, Span
+
+# One int a frame, innermost first: the code's index in the high bits, the instruction's offset in the low.
+Stack: TypeAlias = tuple[int, ...]
+_OFFSET_BITS = 32
+
+UNKNOWN = Site((Span("<unknown>", 0, 0),))
+
+
+class Owner(Enum):
+    USER = "user"
+    LIBRARY = "library"
+    PLATFORM = "platform"  # Python, torch and graphcheck
+
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_SCRIPTS = sysconfig.get_path("scripts")
+
+_codes: list[CodeType] = []  # holding them keeps their ids from being reused
+_bases: dict[int, int] = {}  # by id, as hashing a code object is slow; -1 for the platform's
+
+
+@cache
+def owner(file: str) -> Owner:
+    if file.startswith((_TORCH, PACKAGE_FOLDER, "<frozen", "<eval_with_key>")):
+        return Owner.PLATFORM
+    if {"site-packages", "dist-packages"} & set(PurePath(file).parts):
+        return Owner.LIBRARY
+    # "<string>" is the bootstrap line of a spawned process, or generated code: there is no source to show.
+    if file.startswith(_STANDARD_LIBRARY) or file == "<string>":
+        return Owner.PLATFORM
+    return Owner.LIBRARY if os.path.dirname(file) == _SCRIPTS else Owner.USER
+
+
+def capture() -> Stack:
+    stack = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        base = _bases.get(id(frame.f_code))
+        if base is None:
+            base = _register(frame.f_code)
+        if base >= 0:
+            stack.append(base + frame.f_lasti)
+        frame = frame.f_back
+    return tuple(stack)
+
+
+def _register(code: CodeType) -> int:
+    _codes.append(code)
+    index = next(index for index in reversed(range(len(_codes))) if _codes[index] is code)  # threads may interleave
+    base = _bases[id(code)] = -1 if owner(code.co_filename) is Owner.PLATFORM else index << _OFFSET_BITS
+    return base
+
+
+def frames() -> Iterator[FrameType]:
+    """The running frames, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def caller() -> str:
+    """The file of the innermost frame that is not graphcheck's."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
+        frame = frame.f_back
+    return frame.f_code.co_filename
+
+
+def inside_fsdp() -> bool:
+    return any(frame.f_globals.get("__name__", "").startswith(internals.FSDP_MODULES) for frame in _until_user_code())
+
+
+def _until_user_code() -> Iterator[FrameType]:
+    for frame in frames():
+        if owner(frame.f_code.co_filename) is not Owner.PLATFORM:
+            return
+        yield frame
+
+
+def outside(functions: set[str], stack: Stack) -> Stack:
+    """The stack without its innermost frames that are in functions of these qualified names."""
+    return tuple(dropwhile(lambda entry: _codes[entry >> _OFFSET_BITS].co_qualname in functions, stack))
+
+
+def here() -> Site:
+    return resolve(capture()) or UNKNOWN
+
+
+@lru_cache(maxsize=8192)
+def resolve(stack: Stack | None) -> Site | None:
+    spans = [_span(entry) for entry in stack or ()]
+    own = tuple(span for span in spans if owner(span.file) is Owner.USER)
+    if not own:
+        return Site(tuple(spans)) if spans else None
+    return Site(own, None if spans[0] is own[0] else spans[0])
+
+
+@cache
+def _span(entry: int) -> Span:
+    index, offset = divmod(entry, 1 << _OFFSET_BITS)
+    code = _codes[index]
+    line, end_line, column, end_column = next(islice(code.co_positions(), offset // 2, None))
+    line = line or code.co_firstlineno
+    # A relative name would lose its meaning when the script changes directory.
+    file = os.path.abspath(code.co_filename) if os.path.exists(code.co_filename) else code.co_filename
+    return Span(file, line, end_line or line, column, end_column)

@@ -1,0 +1,184 @@
+"""Builds the state, the trackers and the hooks, and switches them on and off."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from types import FunctionType
+
+from graphcheck.record import signals
+from graphcheck.record.hooks.backward import BackwardHook
+from graphcheck.record.hooks.custom_function import CustomFunctions
+from graphcheck.record.hooks.ddp import DdpHooks
+from graphcheck.record.hooks.function_mode import FunctionMode
+from graphcheck.record.hooks.optimizer import OptimizerHooks
+from graphcheck.record.hooks.other_hooks import OtherHooks
+from graphcheck.record.hooks.saved_tensors import SavedTensorHooks
+from graphcheck.record.hooks.threads import Threads
+from graphcheck.record.hooks.unseen_calls import UnseenCalls
+from graphcheck.record.signals import cannot_raise
+from graphcheck.record.state.context import Context
+from graphcheck.record.state.optimizers import OptimizerTable
+from graphcheck.record.state.saved_index import SavedTensorIndex
+from graphcheck.record.state.sink import Listener, Sink
+from graphcheck.record.state.tensors import TensorTable
+from graphcheck.record.trackers.autocast_cache import AutocastCache
+from graphcheck.record.trackers.backwards import Backwards
+from graphcheck.record.trackers.ddp_reductions import Reductions
+from graphcheck.record.trackers.dependencies import Dependencies
+from graphcheck.record.trackers.fsdp import Shards
+from graphcheck.record.trackers.gradients import Gradients
+from graphcheck.record.trackers.graph_copy import GraphCopier
+from graphcheck.record.trackers.graph_growth import GraphGrowth
+from graphcheck.record.trackers.graph_reuse import GraphReuse
+from graphcheck.record.trackers.names import NameFinder
+from graphcheck.record.trackers.recomputation import Recomputation
+from graphcheck.record.trackers.refusals import Refusals
+from graphcheck.record.trackers.saves import Saves
+from graphcheck.record.trackers.shared_memory import SharedMemory
+from graphcheck.record.trackers.stale_reads import StaleReads
+from graphcheck.record.trackers.unoptimized import Unoptimized
+from graphcheck.record.trackers.writes import Writes
+from graphcheck.torch_api import internals
+from graphcheck.trace import NewOptimizer
+
+_RUNS_IN_HOOKS = ("graphcheck.record.", "graphcheck.torch_api.", "graphcheck.patching")
+
+
+class _Recorder:
+    """One set of installed hooks. No part knows it: each is handed the parts that it uses, which are built first."""
+
+    def __init__(self) -> None:
+        context = self._context = Context()
+        sink = self.sink = Sink()
+        tensors = TensorTable()
+        optimizers = self._optimizers = OptimizerTable(sink, tensors)
+        index = SavedTensorIndex()
+
+        names = NameFinder(tensors, optimizers)
+        growth = GraphGrowth(context, sink, tensors, optimizers, index, names)
+        dependencies = Dependencies(context, tensors, growth)
+        gradients = Gradients(context, sink, tensors)
+        shared_memory = SharedMemory(context, index)
+        saves = Saves(context, sink, index, shared_memory)
+        recomputation = Recomputation(context, saves)
+        autocast_cache = AutocastCache(context, tensors)
+        writes = Writes(context, index, autocast_cache, gradients)
+        reuse = GraphReuse()
+        reductions = Reductions(context, sink, tensors, names)
+        refusals = Refusals(context, sink, tensors, names, dependencies, reductions, reuse)
+        backwards = Backwards(context, tensors, names, dependencies)
+        stale_reads = StaleReads(tensors, names, dependencies)
+        graph_copier = GraphCopier(sink, tensors)
+        unoptimized = Unoptimized(sink, tensors, optimizers)
+        shards = Shards(sink, index, names)
+
+        mode = self._mode = FunctionMode(
+            context,
+            sink,
+            tensors,
+            dependencies,
+            writes,
+            recomputation,
+            autocast_cache,
+            gradients,
+            refusals,
+            shared_memory,
+        )
+        own_hooks = SavedTensorHooks(context, saves)
+        other_hooks = OtherHooks(context, sink, saves, recomputation, own_hooks)
+        self.threads = Threads(context, mode, own_hooks, other_hooks)
+        hooks = (
+            mode,
+            other_hooks,
+            self.threads,
+            BackwardHook(
+                context,
+                sink,
+                tensors,
+                dependencies,
+                gradients,
+                refusals,
+                mode,
+                reuse,
+                backwards,
+                stale_reads,
+                graph_copier,
+            ),
+            OptimizerHooks(
+                context,
+                sink,
+                tensors,
+                optimizers,
+                names,
+                growth,
+                dependencies,
+                writes,
+                gradients,
+                mode,
+                unoptimized,
+                shards,
+            ),
+            CustomFunctions(context, sink, tensors, dependencies, saves, recomputation, own_hooks),
+            DdpHooks(sink, reductions),
+            UnseenCalls(context, sink, tensors, dependencies, shared_memory),
+        )
+
+        _hide_from_dynamo()
+        self.undo = ExitStack()
+        self.undo.callback(tensors.clear)
+        signals.install(self.undo)
+        for hook in hooks:
+            hook.install(self.undo)
+
+    def set_listeners(self, listeners: list[Listener]) -> None:
+        self.sink.flush()
+        for listener in listeners:
+            if listener not in self.sink.listeners:
+                for tracked in self._optimizers.all():
+                    listener.on_event(NewOptimizer(tracked.described))
+        self.sink.set_listeners(listeners)
+        self._context.active = bool(listeners)
+        self._context.strict = not listeners or any(listener.strict for listener in listeners)
+        self._context.locates_non_finite = any(listener.locates_non_finite for listener in listeners)
+        self._context.draws_graphs = any(listener.draws_graphs for listener in listeners)
+        self._mode.rewrite = next((listener.rewrite for listener in listeners if listener.rewrite), self._mode.rewrite)
+
+
+@cache
+def _hide_from_dynamo() -> None:
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith(_RUNS_IN_HOOKS)]
+    members = [member for module in modules for member in vars(module).values()]
+    members += [member for owner in members if isinstance(owner, type) for member in vars(owner).values()]
+    functions = [inspect.unwrap(member) for member in members if isinstance(member, FunctionType)]
+    codes = [function.__code__ for function in functions if function.__module__.startswith(_RUNS_IN_HOOKS)]
+    for code in codes:
+        internals.never_compile(code)
+        codes += [inner for inner in code.co_consts if type(inner) is type(code)]
+
+
+_shared: _Recorder | None = None
+_lock = threading.Lock()
+
+
+@contextmanager
+@cannot_raise
+def recording(listener: Listener) -> Iterator[None]:
+    """Send events to `listener`. Recordings may nest: they share one set of patches, undone when the last ends."""
+    global _shared
+    with _lock:
+        recorder = _shared = _shared or _Recorder()
+        recorder.set_listeners([*recorder.sink.listeners, listener])
+    try:
+        with recorder.threads.entered():
+            yield
+    finally:
+        with _lock:
+            recorder.set_listeners([other for other in recorder.sink.listeners if other is not listener])
+            if not recorder.sink.listeners:
+                _shared = None
+                recorder.undo.close()

@@ -1,0 +1,1 @@
+"""What a recording knows. Trackers and hooks are handed the parts of it that they use."""

@@ -1,0 +1,114 @@
+"""The record of a saved tensor, and the groups of them that a backward reads again by itself."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from graphcheck.record.readers import functions, stacks, values
+from graphcheck.record.readers.stacks import Stack
+from graphcheck.record.readers.values import Fingerprint, Region, storage_of
+from graphcheck.record.state.op import Op
+from graphcheck.trace import Backward, Holding, Write
+
+# Stands for the old values of a parameter that FSDP had freed by the time its shard was stepped.
+SHARD_STEPPED = Fingerprint(-1)
+
+
+class Save:
+    """A tensor as one op saw it."""
+
+    holding: Holding = "saved"
+    tensor: torch.Tensor | None = None  # None where holding it would defeat offloading or checkpointing
+    storage: weakref.ref[torch.UntypedStorage] | None = None  # with `region`, in place of the tensor
+    region: Region | None = None
+    is_alias = False  # `tensor` is a detached alias of what was saved
+    was_view = False
+    before: Fingerprint | None = None  # taken only once a write is about to happen, or may happen unseen
+    exempt = False  # its values do not enter the gradient
+    version_writer: Write | None = None
+    value_writer: Write | None = None
+    sharer: Write | None = None
+    stepped = False  # by an optimizer: however little that changes, the next step may change more
+    made_at: Stack | None = None
+    read_by: Backward | None = None
+    segment: Segment | None = None
+    late_hooks: tuple[Callable[[Any], torch.Tensor], Any] | None = None
+
+    def __init__(self, op: Op, version: int) -> None:
+        self.op, self.version = op, version
+
+    def place(self) -> tuple[torch.UntypedStorage, Region] | None:
+        if (storage := self.lies_in()) is None:
+            return None
+        region = self.region if self.tensor is None else Region.of(self.tensor)
+        return region and (storage, region)
+
+    def lies_in(self) -> torch.UntypedStorage | None:
+        if self.tensor is not None:
+            return storage_of(self.tensor)
+        return self.storage() if self.storage else None
+
+    def fingerprint(self, tensor: torch.Tensor | None = None) -> Fingerprint | None:
+        """Of the saved bytes as they are now, or of a tensor that stands in for them."""
+        storage = None if tensor is None else storage_of(tensor)
+        place = self.place() if tensor is None or storage is None else (storage, Region.of(tensor))
+        signs_only = self.op.name in functions.READS_SIGNS and self.holding != "recompute"
+        return place and values.fingerprint(*place, signs_only=signs_only, with_sums=not self.stepped)
+
+    def differs(self, now: Fingerprint | None) -> bool:
+        if self.before is None or now is None or now.checksum == self.before.checksum:
+            return False
+        return self.stepped or not self.before.is_close(now)
+
+
+class SegmentCall(NamedTuple):
+    name: str
+    stack: stacks.Stack | None
+    settings: tuple[float, ...]
+    weights: tuple[Save | None, ...]
+
+
+class Replay:
+    """What the backward of one node will read again."""
+
+    def __init__(self) -> None:
+        self.saves: list[Save] = []
+        self.calls: list[SegmentCall] = []
+
+
+class Segment(Replay):
+    """A checkpointed stretch of the forward."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.open = True
+        self.read: dict[tuple[int, Region], Save] = {}
+        self.outside: set[int] = set()
+        self.inside: set[int] = set()
+        self._rewritten: set[int] = set()
+
+    def saw_write(self, save: Save) -> None:
+        place = save.place()
+        if self.open and place and id(place[0]) not in self.outside:
+            self._rewritten.add(id(save))
+
+    def rewrote(self, save: Save) -> bool:
+        """Whether the segment itself overwrote this activation, as its recomputation will too."""
+        return id(save) in self._rewritten
+
+
+class Playback:
+    """One backward's way through a replay."""
+
+    def __init__(self, replay: Replay) -> None:
+        self.calls = iter(replay.calls)
+        self.changed: dict[int, tuple[object, list[Save]]] = {}  # by the id of a storage, which is held with it
+        self.reported: set[Save] = set()
+        self.unread: dict[int, list[Save]] = {}
+        for save in replay.saves:
+            if place := save.place():
+                self.unread.setdefault(id(place[0]), []).append(save)

@@ -1,0 +1,97 @@
+"""Describes a backward call as it begins: what it reaches, through which layers, and past which cuts."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from graphcheck.record.readers import stacks, values
+from graphcheck.record.state.context import Context
+from graphcheck.record.state.graph import KEY, walk
+from graphcheck.record.state.op import FROZEN, Mask, Op, union
+from graphcheck.record.state.tensors import TensorTable
+from graphcheck.record.trackers.dependencies import Dependencies
+from graphcheck.record.trackers.names import NameFinder
+from graphcheck.torch_api import internals
+from graphcheck.torch_api.internals import sequence_number_of
+from graphcheck.trace import Backward, Layer, Scope, Site
+
+_SITES_WITH_SCOPES = 64
+
+
+class Backwards:
+    def __init__(self, context: Context, tensors: TensorTable, names: NameFinder, dependencies: Dependencies) -> None:
+        self._context = context
+        self._tensors = tensors
+        self._names = names
+        self._dependencies = dependencies
+        self._layers: dict[tuple[Site, Mask], tuple[Layer, ...]] = {}
+        self._scopes: dict[Site, tuple[Scope, ...]] = {}
+
+    def describe(
+        self,
+        outputs: Any,
+        roots: list[Any],
+        loss: Op,
+        wanted: Op | None,
+        accumulates: bool,
+        retains: bool,
+        creates_graph: bool,
+    ) -> Backward:
+        tensors = self._tensors
+        site = stacks.here()
+        frozen = loss.cuts.get(FROZEN, 0)
+        self._names.name_new(loss.upstream | union((*loss.cuts.values(), *self._dependencies.escapes.values())))
+        if site not in self._scopes and len(self._scopes) < _SITES_WITH_SCOPES:
+            self._scopes[site] = self._names.scopes()
+        switched = {
+            info.leaf: stacks.resolve(info.flag_set)
+            for info in tensors.each((loss.upstream | frozen) & tensors.parameters & tensors.flagged)
+            if info.flag_set is not None
+            and (tensor := info()) is not None
+            and info.bit & (frozen & ~loss.upstream if tensor.requires_grad else loss.upstream)
+        }
+        self._context.clock += 1
+        return Backward(
+            clock=self._context.clock,
+            site=site,
+            accumulates=accumulates,
+            retains=retains,
+            creates_graph=creates_graph,
+            inputs=tensors.leaves(wanted.upstream) if wanted else None,
+            loss_is_finite=_is_finite(outputs),
+            built=max((op.clock for root in roots if (op := root.metadata.get(KEY))), default=self._context.clock - 1),
+            reaches=tensors.leaves(loss.upstream),
+            nearest=tensors.leaves(loss.uses or loss.nearest),
+            layers=self._layers_at(site, loss.upstream & tensors.parameters, roots),
+            cuts=self._dependencies.describe(loss.cuts),
+            escapes=self._dependencies.describe(self._dependencies.escapes),
+            switched=switched,
+            forwarded=tensors.leaves(self._dependencies.take_forwarded()),
+            scopes=self._scopes.get(site, ()),
+        )
+
+    def _layers_at(self, site: Site, parameters: Mask, roots: list[Any]) -> tuple[Layer, ...]:
+        """Walks the graph, but only once for each line and set of parameters."""
+        if (site, parameters) not in self._layers:
+            if len(self._layers) > 256:
+                self._layers.clear()
+            tensors = self._tensors
+            bits = {info.leaf: info.bit for info in tensors.each(parameters)}
+            ops = {op: sequence_number_of(node) for node in walk(roots) if (op := node.metadata.get(KEY)) and op.uses}
+            distinct = {(op.stack, op.uses, op.behind, op.nearest): op for op in sorted(ops, key=ops.__getitem__)}
+            self._layers[site, parameters] = tuple(
+                Layer(stacks.resolve(op.stack), op.clock, tensors.leaves(op.uses), op.behind, op.nearest, bits)
+                for op in distinct.values()
+            )
+        return self._layers[site, parameters]
+
+
+def _is_finite(outputs: Any) -> bool:
+    tensors = [output for output in outputs if isinstance(output, torch.Tensor)]
+    if len(tensors) == 1 and type(loss := tensors[0]) is torch.Tensor and loss.is_floating_point() and not loss.dim():
+        with internals.without_torch_dispatch():
+            return loss.is_meta or math.isfinite(loss.item())
+    return not any(map(math.isnan, values.magnitudes(tensors)))

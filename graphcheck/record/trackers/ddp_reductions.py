@@ -1,0 +1,75 @@
+"""DistributedDataParallel expects each parameter's gradient exactly once an iteration. This counts them."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from graphcheck.record.readers import stacks
+from graphcheck.record.state.context import Context
+from graphcheck.record.state.op import Mask
+from graphcheck.record.state.sink import Sink
+from graphcheck.record.state.tensors import TensorTable
+from graphcheck.record.trackers.names import NameFinder
+from graphcheck.trace import Backward, FailedReduction, Site
+
+
+class _Reducer:
+    def __init__(self, site: Site, finds_unused: bool) -> None:
+        self.site, self.finds_unused = site, finds_unused
+        self.expected: Mask = 0
+        self.fired: Mask = 0
+
+
+class Reductions:
+    def __init__(self, context: Context, sink: Sink, tensors: TensorTable, names: NameFinder) -> None:
+        self._context = context
+        self._sink = sink
+        self._tensors = tensors
+        self._names = names
+        self._reducers: WeakKeyDictionary[Any, _Reducer] = WeakKeyDictionary()
+        self._last: tuple[_Reducer, Mask, bool] | None = None
+        self.hook_handles = ExitStack()
+
+    def watch(self, ddp: Any) -> None:
+        self._reducer_of(ddp)
+
+    def iteration_begun(self, ddp: Any) -> None:
+        self._reducer_of(ddp).fired = 0
+
+    def unfinished(self, message: str, ddp: Any) -> None:
+        reducer = self._reducer_of(ddp)
+        self._report(message, reducer, idle=reducer.expected & ~reducer.fired)
+
+    def _reducer_of(self, ddp: Any) -> _Reducer:
+        if ddp not in self._reducers:
+            reducer = self._reducers[ddp] = _Reducer(stacks.here(), ddp.find_unused_parameters)
+            for name, parameter in ddp.module.named_parameters():
+                if parameter.requires_grad and name not in ddp.parameters_to_ignore:
+                    bit = self._tensors.of_leaf(parameter).bit
+                    reducer.expected |= bit
+                    hook = partial(self._fire, reducer, bit)
+                    self.hook_handles.enter_context(parameter.register_post_accumulate_grad_hook(hook))
+        return self._reducers[ddp]
+
+    def _fire(self, reducer: _Reducer, bit: Mask, _: object) -> None:
+        run = self._context.backward()
+        again = self._last is not None and self._last[2] and bool(reducer.fired & bit)
+        self._last = reducer, bit, again or (run is not None and run.depth > 1)
+        reducer.fired |= bit
+
+    def marked_twice(self, message: str, backward: Backward) -> None:
+        """DDP raises in the hook that follows ours, so the last parameter to fire is the one."""
+        if self._last:
+            reducer, bit, reentrant = self._last
+            idle = sum(info.bit for info in self._tensors.each(reducer.expected) if info.leaf not in backward.reaches)
+            self._report(message, reducer, idle=idle, twice=bit, reentrant=reentrant)
+
+    def _report(self, message: str, reducer: _Reducer, *, idle: Mask, twice: Mask = 0, reentrant: bool = False) -> None:
+        leaves = self._tensors.leaves
+        self._names.name_new(idle | twice)
+        self._sink.emit(
+            FailedReduction(message, reducer.site, leaves(idle), leaves(twice), reducer.finds_unused, reentrant)
+        )

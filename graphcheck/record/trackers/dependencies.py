@@ -1,0 +1,178 @@
+"""Which leaves each value depends on, and which cuts it has passed.
+
+Every op joins what its inputs know and leaves the result in the metadata of its autograd node, so that it lives
+exactly as long as the graph, and a backward learns all about its loss without walking the graph.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Any
+
+import torch
+from torch.nn import Parameter
+
+from graphcheck.record.readers import stacks
+from graphcheck.record.readers.stacks import Stack
+from graphcheck.record.state.context import Context
+from graphcheck.record.state.deep_graphs import SAFE_DEPTH
+from graphcheck.record.state.graph import KEY, anchor_untagged, node_of, walk
+from graphcheck.record.state.op import FROZEN, NO_CUTS, Cuts, Mask, Op, merge, union
+from graphcheck.record.state.tensors import TensorTable
+from graphcheck.record.trackers.graph_growth import GraphGrowth
+from graphcheck.trace import GraphCut
+
+
+class Dependencies:
+    def __init__(self, context: Context, tensors: TensorTable, growth: GraphGrowth) -> None:
+        self._context = context
+        self._tensors = tensors
+        self._growth = growth
+        self.forwarded: Mask = 0
+        self.escapes: Cuts = NO_CUTS
+        self._floats: deque[tuple[float, Cuts]] = deque(maxlen=64)
+
+    def join(self, op: Op, inputs: list[torch.Tensor], *, is_forward: bool = True) -> None:
+        """Before an op runs, as it may replace the node of an input."""
+        uses = behind = nearest = frozen = depth = 0
+        cuts, only_weights = NO_CUTS, True
+        tensors = self._tensors
+        for tensor in inputs:
+            if tensor.requires_grad and (node := node_of(tensor)) is not None:
+                source = node.metadata.get(KEY) or self._adopt(node)  # `op_at`, without the call
+                more = source.cuts
+                if source.depth > depth:
+                    depth = source.depth
+                if source.is_weight:
+                    uses |= source.uses
+                else:
+                    behind |= source.uses | source.behind
+                    nearest |= source.uses or source.nearest
+                    only_weights = False
+            else:
+                info = tensors.by_id.get(id(tensor))
+                if (info is None or not info.bit) and (tensor.requires_grad or isinstance(tensor, Parameter)):
+                    info = tensors.of_leaf(tensor)
+                if info is None:
+                    only_weights = False
+                    continue
+                more = info.cuts
+                if not info.bit & tensors.parameters:
+                    only_weights = False
+                    if tensor.requires_grad:
+                        behind |= info.bit
+                elif tensor.requires_grad:
+                    uses |= info.bit
+                else:
+                    frozen |= info.bit
+            if more and more is not cuts:
+                cuts = merge(cuts, more)
+        if frozen and torch.is_grad_enabled():
+            cuts = merge(cuts, {FROZEN: frozen})
+        op.uses, op.behind, op.nearest, op.cuts, op.is_weight = uses, behind, nearest, cuts, only_weights
+        op.depth = depth + 1
+        if is_forward:
+            self.forwarded |= uses
+
+    def spread(self, op: Op, outputs: list[torch.Tensor], inputs: list[torch.Tensor]) -> None:
+        """After an op: tie it to the nodes that it made, or mark its results as cut off."""
+        cuts = None
+        for tensor in outputs:
+            if tensor.requires_grad and (node := node_of(tensor)) is not None:
+                self.tag(node, op)
+            elif (op.uses or op.behind or op.cuts) and type(tensor) is torch.Tensor:
+                if tensor.requires_grad and any(tensor is given for given in inputs):
+                    continue
+                if cuts is None:
+                    cuts = self._cut(op)
+                self._tensors.of(tensor).cuts = cuts
+
+    def tag(self, node: Any, op: Op) -> None:
+        if op.depth > SAFE_DEPTH:
+            anchor_untagged(node)
+        if node.metadata.setdefault(KEY, op) is op:
+            op.growth_tokens = self._growth.all_rounds, self._growth.this_round
+            if op.stack is None:
+                op.stack = stacks.capture()
+
+    def joined(self, values: Any) -> Op:
+        """What the outputs or inputs of a backward depend on, as one op. They may be tensors or gradient edges."""
+        op = Op("", self._context.clock)
+        self.join(op, [value for value in values or () if isinstance(value, torch.Tensor)], is_forward=False)
+        for edge in values or ():
+            if not isinstance(edge, torch.Tensor):
+                op.behind |= self.op_at(edge.node).upstream
+        return op
+
+    def op_at(self, node: Any) -> Op:
+        return node.metadata.get(KEY) or self._adopt(node)
+
+    def _adopt(self, node: Any) -> Op:
+        """The op of a node that no function mode saw being made: by TorchScript, say, or before the watch."""
+        op = Op(node.name(), self._context.clock)
+        for count, inner in enumerate(walk([node], stop_at_ops=True), 1):
+            op.depth = max(op.depth, count)
+            if (source := inner.metadata.get(KEY)) is not None:
+                op.depth = max(op.depth, source.depth + count)
+                op.behind |= source.upstream
+                op.nearest |= source.uses or source.nearest
+                op.cuts = merge(op.cuts, source.cuts)
+            elif hasattr(inner, "variable"):
+                info = self._tensors.of_leaf(inner.variable)
+                if info.leaf.is_parameter:
+                    op.uses |= info.bit
+                else:
+                    op.behind |= info.bit
+        if op.depth > SAFE_DEPTH:
+            anchor_untagged(node)
+        if not hasattr(node, "variable"):
+            node.metadata[KEY] = op
+        return op
+
+    def _cut(self, op: Op) -> Cuts:
+        if not op.upstream:
+            return op.cuts
+        if torch.is_grad_enabled():
+            return merge(op.cuts, {(op.name, op.stack or stacks.capture()): op.upstream})
+        # A chain of ops in one no_grad block is one cut, at the line where the chain begins.
+        block = self._context.thread.no_grad_cuts
+        key = next((key for key in op.cuts if key in block), None) or ("no_grad", stacks.capture())
+        if len(block) < 256:
+            block.add(key)
+        return merge(op.cuts, {key: op.upstream})
+
+    def escape(self, op: Op, value: object) -> None:
+        """A value leaves torch. A Python float can be recognised when it comes back."""
+        if cuts := self._cut(op):
+            here: Cuts = {(op.name, stacks.capture()): union(cuts.values())}
+            self.escapes = merge(self.escapes, here)
+            if isinstance(value, float):
+                self._floats.append((value, cuts))
+
+    def rebuild(self, tensor: torch.Tensor, values: object) -> None:
+        if not self.escapes or tensor.grad_fn is not None:
+            return
+        items = values[:64] if isinstance(values, (list, tuple)) else [values]
+        known = [cuts for value, cuts in self._floats if any(value is item for item in items)]
+        info = self._tensors.of(tensor)
+        for cuts in known or [{("rebuilt", stacks.capture()): 0}]:
+            info.cuts = merge(info.cuts, cuts)
+
+    def describe(self, cuts: Cuts) -> tuple[GraphCut, ...]:
+        found = []
+        for (kind, stack), mask in cuts.items():
+            if (kind, stack) != FROZEN:
+                found.append(GraphCut(kind, stacks.resolve(stack), self._tensors.leaves(mask)))
+                continue
+            by_line: dict[Stack | None, Mask] = {}
+            for info in self._tensors.each(mask):
+                by_line[info.flag_set] = by_line.get(info.flag_set, 0) | info.bit
+            found += [
+                GraphCut(kind, stacks.resolve(line), self._tensors.leaves(bits)) for line, bits in by_line.items()
+            ]
+        return tuple(found)
+
+    def take_forwarded(self) -> Mask:
+        forwarded, self.forwarded = self.forwarded, 0
+        self._growth.waiting |= forwarded
+        return forwarded

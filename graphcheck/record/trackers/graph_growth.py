@@ -1,0 +1,117 @@
+"""How many old ops are still alive. Each op holds two tokens, so that reference counts do the counting."""
+
+from __future__ import annotations
+
+import gc
+import sys
+
+import torch
+
+from graphcheck.record.readers import stacks
+from graphcheck.record.readers.values import storage_of
+from graphcheck.record.state.context import Context
+from graphcheck.record.state.graph import KEY, node_of, op_of, walk
+from graphcheck.record.state.op import Mask
+from graphcheck.record.state.optimizers import OptimizerTable
+from graphcheck.record.state.saved_index import SavedTensorIndex
+from graphcheck.record.state.sink import Sink
+from graphcheck.record.state.tensors import TensorTable
+from graphcheck.record.trackers.names import NameFinder
+from graphcheck.trace import GrowthCount, Holder
+
+_LONGEST_ROUND = 1000  # steps for each optimizer
+_CANDIDATES = 64
+
+
+class _Token:
+    def __init__(self, clock: int) -> None:
+        self.clock = clock
+
+
+class GraphGrowth:
+    """A round ends when every optimizer in use has stepped, so a graph kept for a slower one does not look old."""
+
+    def __init__(
+        self,
+        context: Context,
+        sink: Sink,
+        tensors: TensorTable,
+        optimizers: OptimizerTable,
+        index: SavedTensorIndex,
+        names: NameFinder,
+    ) -> None:
+        self._context = context
+        self._sink = sink
+        self._tensors = tensors
+        self._optimizers = optimizers
+        self._index = index
+        self._names = names
+        self.all_rounds = _Token(0)
+        self.this_round = _Token(0)
+        self._last_round = _Token(0)
+        self.waiting: Mask = 0  # parameters that have run forward since their last step
+        self._steps = 0
+        self._counts: list[int] = []
+        self._rounds_until_search = 0
+        self._searches = 0
+        self._gain = 0.0
+
+    def stepped(self, stepped: Mask) -> None:
+        self.waiting &= ~stepped
+        self._steps += 1
+        optimizers = self._optimizers.all()
+        in_use = any(tracked.mask & self.waiting for tracked in optimizers if not tracked.described.auxiliary)
+        if in_use and self._steps < _LONGEST_ROUND * len(optimizers):
+            return
+        self._steps = 0
+        self._counts = [*self._counts[-3:], self._count_old()]
+        if self._gain or self._is_rising():
+            self._report()
+        self._last_round = self.this_round
+        self.this_round = _Token(self._context.clock)
+
+    def _report(self) -> None:
+        self._rounds_until_search -= 1
+        holder = None
+        if self._is_rising() and self._rounds_until_search <= 0:
+            self._searches += 1
+            self._rounds_until_search = 8**self._searches  # a search reads the whole heap
+            gc.collect()
+            self._counts[-1] = self._count_old()
+            holder = self._find_holder() if self._is_rising() else None
+        self._gain = (self._counts[-1] - self._counts[0]) / 3 if self._is_rising() else 0
+        self._sink.emit(GrowthCount(self._gain, holder))
+
+    def _is_rising(self) -> bool:
+        return len(self._counts) == 4 and self._counts[0] < self._counts[1] < self._counts[2] < self._counts[3]
+
+    def _count_old(self) -> int:
+        recent = sys.getrefcount(self._last_round) + sys.getrefcount(self.this_round)
+        return sys.getrefcount(self.all_rounds) - recent + 2  # each count has our own reference and the argument's
+
+    def _find_holder(self) -> Holder | None:
+        old, saves = self._last_round.clock, self._index.alive()
+        tensors = [item for item in gc.get_objects() if issubclass(type(item), torch.Tensor) and item.requires_grad]
+        names, saved = self._names.of_tensors(tensors), {id(save.tensor) for save in saves}
+        # The graph holds the inputs that it saved. Those are no cause, unless a variable holds them too.
+        held = [tensor for tensor in tensors if id(tensor) in names or id(tensor) not in saved]
+        # What is left from before the first step, such as a test forward, is old but does not grow.
+        made = [(tensor, op) for tensor in held if (op := op_of(tensor)) and op.stack and op.clock]
+        candidates = []
+        for tensor, op in sorted(made, key=lambda pair: pair[1].clock)[:_CANDIDATES]:
+            ops = (node.metadata.get(KEY) for node in walk([node_of(tensor)]))
+            if olds := [other for other in ops if other and 0 < other.clock < old]:
+                # A total or a state is built on its own earlier value; a loss or a mean is merely built on those.
+                accumulates = any(other is not op and other.stack == op.stack for other in olds)
+                order = op.clock >= old, not accumulates, id(tensor) not in names, op.clock
+                candidates.append((order, names.get(id(tensor)), stacks.resolve(op.stack) or stacks.UNKNOWN))
+        if not candidates:
+            return None
+        _, name, site = min(candidates, key=lambda candidate: candidate[0])
+        storages = {
+            id(storage): storage for save in saves if save.op.clock < old and (storage := save.lies_in()) is not None
+        }
+        for info in self._tensors.each(self._tensors.parameters):
+            if (weight := info()) is not None:
+                storages.pop(id(storage_of(weight)), None)
+        return Holder(name, site, sum(storage.nbytes() for storage in storages.values()))

@@ -1,0 +1,165 @@
+"""Gives leaves, optimizers and overwritten memory the names that the user's code has for them."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from itertools import count
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+
+from graphcheck.record.readers import stacks, variables
+from graphcheck.record.readers.stacks import Owner
+from graphcheck.record.readers.values import Region, storage_of
+from graphcheck.record.readers.variables import Variable
+from graphcheck.record.state.op import Mask
+from graphcheck.record.state.optimizers import OptimizerTable
+from graphcheck.record.state.tensors import TensorTable, shape_of
+from graphcheck.torch_api import internals
+from graphcheck.trace import Leaf, Module, Scope
+
+
+class TensorName(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    leaf: Leaf | None
+    is_member: bool  # of a module or another object, and so no passing value
+
+
+class NameFinder:
+    def __init__(self, tensors: TensorTable, optimizers: OptimizerTable) -> None:
+        self._tensors = tensors
+        self._optimizers = optimizers
+        self._searched: Mask = 0
+        self._members: WeakKeyDictionary[torch.UntypedStorage, dict[Region, TensorName]] = WeakKeyDictionary()
+        self._passing: dict[Hashable, TensorName | None] = {}
+        self._searches = 0
+        tensors.on_reuse.append(self._forget)
+
+    def _forget(self, bit: Mask) -> None:
+        self._searched &= ~bit
+
+    def name_new(self, mask: Mask, *, inputs_too: bool = False) -> None:
+        """Search the stack, if one of these leaves or an optimizer has not been looked for yet."""
+        new = mask & ~self._searched & (-1 if inputs_too else self._tensors.parameters)
+        if not new and not self._optimizers.unnamed:
+            return
+        # A program that makes parameters or optimizers in every iteration must not pay for a search each time.
+        self._searches += 1
+        if self._searches > 256 and self._searches.bit_count() > 1 and not inputs_too:
+            return
+        found = _search_stack()
+        self._searched |= new
+        sizes: dict[int, int] = {}
+        for tensor, name, modules in _named_tensors(found):
+            info = self._tensors.by_id.get(id(tensor))
+            if info is not None and info.bit and info.leaf.name is None:
+                self._searched |= info.bit
+                info.leaf.name, info.leaf.shape = name, shape_of(tensor)
+                info.leaf.modules = tuple(Module(m.name, _count_parameters(m.value, sizes)) for m in modules)
+                info.leaf.training = vars(modules[-1].value).get("training", True) if modules else True
+        self._name_optimizers({id(variable.value): variable.name for variable in found})
+
+    def _name_optimizers(self, names: dict[int, str]) -> None:
+        unnamed = self._optimizers.unnamed
+        for key, tracked in list(unnamed.items()):
+            optimizer = tracked.described
+            name = names.get(key, optimizer.name)
+            if len(optimizer.parameters) == 1 and (only := next(iter(optimizer.parameters)).name):
+                name = name.replace(variables.OBJECT_KEY, f"[{only}]")
+            taken = {other.described.name for key, other in list(self._optimizers.by_id.items()) if key not in unnamed}
+            numbered = (name if number == 1 else f"{name} #{number}" for number in count(1))
+            optimizer.name = next(option for option in numbered if option not in taken)
+            unnamed.pop(key, None)
+
+    def alias(self, whole: torch.Tensor, shard: torch.Tensor) -> None:
+        mine, theirs = self._tensors.of_leaf(whole).leaf, self._tensors.of_leaf(shard).leaf
+        mine.name, mine.modules = theirs.name, theirs.modules
+
+    def of_memory(self, storage: torch.UntypedStorage, region: Region, key: Hashable) -> TensorName | None:
+        """The tensor that this region is, or is part of. Activations with one `key` have one name."""
+        for info in self._tensors.each(self._tensors.parameters):
+            if info.leaf.name and (tensor := info()) is not None and _contains(tensor, storage, region):
+                return TensorName(info.leaf.name, shape_of(tensor), info.leaf, is_member=True)
+        if found := self._members.get(storage, {}).get(region):
+            return found
+        if key not in self._passing:
+            tensors = _named_tensors(_search_stack())
+            matches = (
+                TensorName(name, shape_of(t), None, "." in name)
+                for t, name, _ in tensors
+                if _contains(t, storage, region)
+            )
+            if (found := next(matches, None)) and found.is_member:
+                return self._members.setdefault(storage, {}).setdefault(region, found)
+            self._passing[key] = found
+        return self._passing[key]
+
+    def of_tensors(self, tensors: list[torch.Tensor]) -> dict[int, str]:
+        wanted = {id(tensor) for tensor in tensors}
+        return {id(tensor): name for tensor, name, _ in _named_tensors(_search_stack()) if id(tensor) in wanted}
+
+    def scopes(self) -> tuple[Scope, ...]:
+        scopes = []
+        for frame in stacks.frames():
+            if stacks.owner(frame.f_code.co_filename) is Owner.USER:
+                scopes.append(scope := Scope({}, {}, {}))
+                for variable in variables.search(variables.visible_in(frame)):
+                    self._add_to_scope(scope, variable)
+        return tuple(scopes)
+
+    def _add_to_scope(self, scope: Scope, variable: Variable) -> None:
+        value, kind = variable.value, type(variable.value)
+        if issubclass(kind, torch.nn.Module) and len(variable.modules) < 3:
+            if parameters := _parameters(value):
+                scope.modules[variable.code] = frozenset(self._tensors.of_leaf(p).leaf for p in parameters)
+        elif kind in (list, tuple) and value and all(issubclass(type(item), torch.nn.Parameter) for item in value):
+            scope.lists[variable.code] = frozenset(self._tensors.of_leaf(p).leaf for p in value)
+        elif variable.code and (tracked := self._optimizers.by_id.get(id(value))):
+            scope.optimizers[variable.code] = tracked.described
+
+
+def _search_stack() -> list[Variable]:
+    roots = []
+    for depth, frame in enumerate(stacks.frames()):
+        owner = stacks.owner(frame.f_code.co_filename)
+        if owner is Owner.USER:
+            roots += variables.visible_in(frame, depth / 1000)
+        elif owner is Owner.LIBRARY:  # the user may have kept no variable, as in `Trainer(model=...).train()`
+            roots += [root for root in variables.visible_in(frame, 3) if root[1] == "self"]
+    return list(variables.search(roots))
+
+
+def _named_tensors(found: list[Variable]) -> Iterator[tuple[torch.Tensor, str, tuple[Variable, ...]]]:
+    """Each tensor once, as the member of a module if it is one."""
+    seen = set()
+    for variable in found:
+        if issubclass(type(variable.value), torch.nn.Module):
+            for key, tensor in internals.module_members(variable.value)[1].items():
+                if tensor is not None and id(tensor) not in seen:
+                    seen.add(id(tensor))
+                    yield tensor, f"{variable.name}.{key}", (*variable.modules, variable)
+    for variable in found:
+        if issubclass(type(variable.value), torch.Tensor) and id(variable.value) not in seen:
+            yield variable.value, variable.name, variable.modules
+
+
+def _parameters(module: torch.nn.Module) -> list[torch.Tensor]:
+    found, seen, queue = {}, {id(module)}, [module]
+    for current in queue:
+        children, tensors = internals.module_members(current)
+        found.update({id(t): t for t in tensors.values() if isinstance(t, torch.nn.Parameter)})
+        queue += [child for child in children.values() if child is not None and id(child) not in seen]
+        seen.update(map(id, children.values()))
+    return list(found.values())
+
+
+def _count_parameters(module: torch.nn.Module, cache: dict[int, int]) -> int:
+    if id(module) not in cache:
+        cache[id(module)] = len(_parameters(module))
+    return cache[id(module)]
+
+
+def _contains(tensor: torch.Tensor, storage: torch.UntypedStorage, region: Region) -> bool:
+    return storage_of(tensor) is storage and Region.of(tensor).contains(region)

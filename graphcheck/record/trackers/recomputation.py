@@ -1,0 +1,128 @@
+"""Tensors that a backward reads again by itself: in a checkpoint's recomputation, or from a custom Function's ctx.
+
+Having changed is not enough for these. They count when an op of the backward really reads them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from graphcheck.record.readers import stacks, values
+from graphcheck.record.readers.functions import Args, Kwargs
+from graphcheck.record.readers.values import Region, storage_of
+from graphcheck.record.state.context import Context
+from graphcheck.record.state.op import Op
+from graphcheck.record.state.saves import SHARD_STEPPED, Playback, Save, Segment, SegmentCall
+from graphcheck.record.trackers.saves import Saves
+from graphcheck.torch_api import internals
+
+REPLAY_KEY = "graphcheck.replay"  # in the metadata of a custom Function's node
+
+
+class Recomputation:
+    def __init__(self, context: Context, saves: Saves) -> None:
+        self._context = context
+        self._saves = saves
+
+    def begin_segment(self) -> Segment:
+        self._context.thread.segments.append(segment := Segment())
+        return segment
+
+    def end_segment(self, segment: Segment) -> None:
+        self._context.thread.segments.remove(segment)
+        segment.open = False
+        segment.read.clear()
+        segment.inside.clear()
+
+    @contextmanager
+    def recomputing(self, segment: Segment) -> Iterator[None]:
+        thread = self._context.thread
+        outer, thread.recomputing = thread.recomputing, segment
+        try:
+            yield
+        finally:
+            thread.recomputing = outer
+
+    def saw(self, op: Op, inputs: list[torch.Tensor], targets: list[torch.Tensor], args: Args, kwargs: Kwargs) -> None:
+        if not inputs or op.name in ("detach", "data") or self._context.thread.in_other_hook or stacks.inside_fsdp():
+            return
+        read = [tensor for tensor in inputs if not any(tensor is target for target in targets)]
+        if op.name.endswith("_like") or op.name.startswith("new_"):
+            read = []
+        # Batch norm's momentum can count its calls, and only moves its statistics.
+        kinds = (bool,) if op.name.endswith("_norm") else (bool, float)
+        settings = tuple(value for value in (*args, *kwargs.values()) if type(value) in kinds)
+        for segment in self._context.thread.segments:
+            weights = tuple(self._log(segment, op, tensor) for tensor in read)
+            segment.calls.append(SegmentCall(op.name, op.stack or stacks.capture(), settings, weights))
+        if (run := self._context.backward()) and (node := internals.current_node()) is not None:
+            replay = self._context.thread.recomputing or node.metadata.get(REPLAY_KEY)
+            if replay:
+                if replay not in run.playbacks:
+                    run.playbacks[replay] = Playback(replay)
+                in_graph = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
+                self._check_values(run.playbacks[replay], node, read, in_graph or not isinstance(replay, Segment))
+                self._check_call(run.playbacks[replay], node, op, settings, read)
+
+    def made(self, outputs: list[torch.Tensor], inputs: list[torch.Tensor]) -> None:
+        if spreading := self._context.thread.spreading:
+            self._context.thread.spreading = None
+            for storage in map(storage_of, outputs):
+                spreading[0].changed.setdefault(id(storage), (storage, []))[1].extend(spreading[1])
+        keys = {id(storage_of(tensor)) for tensor in outputs} - {id(storage_of(tensor)) for tensor in inputs}
+        for segment in self._context.thread.segments:
+            segment.inside |= keys
+
+    def _log(self, segment: Segment, op: Op, tensor: torch.Tensor) -> Save | None:
+        if (storage := storage_of(tensor)) is None or id(storage) in segment.inside:
+            return None
+        key = id(storage), Region.of(tensor)
+        if key not in segment.read:
+            segment.outside.add(id(storage))
+            segment.read[key] = self._saves.watch(tensor, op.outline(), "recompute")
+            segment.saves.append(segment.read[key])
+        return segment.read[key]
+
+    def _check_values(self, playback: Playback, node: Any, read: list[torch.Tensor], matters: bool) -> None:
+        """A changed value that only feeds a statistic is harmless, so it is followed until it meets the graph."""
+        changed: list[Save] = []
+        for key in (id(storage_of(tensor)) for tensor in read):
+            for save in playback.unread.pop(key, ()):
+                if save.before is SHARD_STEPPED or (save.before and save.differs(save.fingerprint())):
+                    playback.changed.setdefault(key, (save.lies_in(), []))[1].append(save)
+            changed += playback.changed[key][1] if key in playback.changed else ()
+        changed = [save for save in dict.fromkeys(changed) if save not in playback.reported]
+        if matters:
+            playback.reported.update(changed)
+            for save in changed:
+                self._context.note_stale(save, node, raises=False)
+        elif changed:
+            self._context.thread.spreading = playback, changed
+
+    def _check_call(
+        self, playback: Playback, node: Any, op: Op, settings: tuple[float, ...], read: list[torch.Tensor]
+    ) -> None:
+        """Python state can differ too: a flag, a number, or which module a closure now refers to."""
+        first = next(playback.calls, None)
+        same_line = first and first.stack and stacks.resolve(first.stack[:1]) == stacks.resolve(stacks.capture()[:1])
+        if not first or first.name != op.name or not same_line or len(first.weights) != len(read):
+            playback.calls = iter(())  # the two runs took different paths, as they may with grad mode on and off
+            return
+        save, difference = Save(Op(op.name, op.clock), 0), None
+        if repr(settings) != repr(first.settings) and len(settings) == len(first.settings):
+            old, new = next(pair for pair in zip(first.settings, settings, strict=True) if len({*map(repr, pair)}) > 1)
+            save.op.stack, save.holding = first.stack, "recompute"
+            difference = f"{op.name} is called with {new!r} in place of {old!r}"
+        for weight, tensor in zip(first.weights, read, strict=True):
+            if weight and weight.tensor is not None and weight.tensor is not tensor:
+                old_sum, new_sum = values.checksum(weight.tensor), values.checksum(tensor)
+                if None not in (old_sum, new_sum) and old_sum != new_sum:
+                    save, difference = weight, f"{op.name} gets another tensor in its place"
+                    break
+        if difference and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in read):
+            playback.calls = iter(())
+            self._context.note_stale(save, node, raises=False, difference=difference)

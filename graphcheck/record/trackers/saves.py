@@ -1,0 +1,116 @@
+"""Makes the record of each saved tensor, and judges it when a backward reads it."""
+
+from __future__ import annotations
+
+import weakref
+from threading import get_ident
+from typing import Any
+
+import torch
+
+from graphcheck.record.readers import functions, stacks
+from graphcheck.record.readers.values import Region, storage_of
+from graphcheck.record.readers.version_error import version_error
+from graphcheck.record.state import saved_index
+from graphcheck.record.state.context import Context
+from graphcheck.record.state.op import Op
+from graphcheck.record.state.saved_index import SavedTensorIndex
+from graphcheck.record.state.saves import SHARD_STEPPED, Save
+from graphcheck.record.state.sink import Sink
+from graphcheck.record.trackers.shared_memory import SharedMemory
+from graphcheck.torch_api import internals
+from graphcheck.torch_api.internals import version_of
+from graphcheck.trace import Failure, Holding
+
+__tracebackhide__ = True  # from pytest
+
+
+class _Peeked(Exception):
+    pass
+
+
+class Saves:
+    def __init__(self, context: Context, sink: Sink, index: SavedTensorIndex, shared_memory: SharedMemory) -> None:
+        self._context = context
+        self._sink = sink
+        self._index = index
+        self._shared_memory = shared_memory
+        self.peeking: set[int] = set()  # the threads that are in `_slot_of`
+
+    def watch(self, tensor: torch.Tensor, op: Op, holding: Holding) -> Save:
+        """A record for a tensor that reaches the backward by a way that PyTorch does not check."""
+        save = Save(op, 0 if tensor.is_inference() else version_of(tensor))
+        save.holding = holding
+        op.has_saves, op.stack = True, op.stack or stacks.capture()
+        if isinstance(tensor, torch.nn.Parameter) or holding == "attribute":
+            save.tensor = tensor if tensor.is_leaf else tensor.detach()
+        elif (storage := storage_of(tensor)) is not None:
+            save.storage, save.region = weakref.ref(storage), Region.of(tensor)
+        call = self._context.thread.call
+        self.enlist(save, tensor, call[2] if call else None, is_data=not tensor.requires_grad)
+        return save
+
+    def unseen_call(self) -> tuple[Op, tuple[()], None]:
+        """Stands in for `thread.call` when no function mode saw the op that is saving."""
+        self._context.leave_step_that_raised()
+        return Op("", self._context.clock), (), None
+
+    def enlist(self, save: Save, tensor: torch.Tensor, targets: list[torch.Tensor] | None, is_data: bool) -> None:
+        if not self._context.active:  # a thread can outlive the watch
+            return
+        if not self._index.add(save):
+            self._context.active = False
+            reason = f"more than {saved_index.MAX_ALIVE:,} saved tensors are alive at once, which is the limit"
+            self._sink.emit(Failure(reason, is_limit=True))
+        if targets and save.op.name.endswith("_norm"):  # in training mode it updates its statistics, and needs none
+            save.exempt = any(tensor is target for target in targets)
+        # Memory from outside torch comes in as data, or through a call that we have seen.
+        if is_data or self._shared_memory.shares_any:
+            self._shared_memory.guard_if_shared(save, tensor)
+
+    def fail_version_check(self, save: Save, tensor: torch.Tensor) -> None:
+        run, node = self._context.backward(), internals.current_node()
+        if run and node:
+            self._context.note_stale(save, node, raises=True)
+            if not self._context.strict:
+                return
+        if tensor.grad_fn is not None:
+            raise version_error(tensor, tensor.grad_fn.name(), tensor.output_nr, save.version)
+        maker = None
+        if node and (save.was_view or save.made_at or self._slot_of(node, save).startswith(("result", "output"))):
+            is_input = save.was_view and not self._slot_of(node, save).startswith("result")
+            maker = "AsStridedBackward0" if is_input else node.name()
+        raise version_error(tensor, maker, 0, save.version)
+
+    def check_values(self, save: Save, tensor: torch.Tensor) -> None:
+        run, node = self._context.backward(), internals.current_node()
+        if run and node and not save.exempt:
+            with self._sink.guard():
+                stepped_shard = save.before is SHARD_STEPPED
+                if (stepped_shard or save.differs(save.fingerprint(tensor))) and self._is_needed(node, save):
+                    self._context.note_stale(save, node, raises=False)
+
+    def _is_needed(self, node: Any, save: Save) -> bool:
+        slots = functions.NEEDED_FOR.get(node.name().rpartition("Backward")[0])
+        needed_for = slots.get(self._slot_of(node, save)) if slots else None
+        return needed_for is None or any(internals.will_execute(node.next_functions[i][0]) for i in needed_for)
+
+    def answer_peek(self, save: Save) -> None:
+        if get_ident() in self.peeking:
+            raise _Peeked(save)
+
+    def _slot_of(self, node: Any, save: Save) -> str:
+        """Begin to unpack each slot, and see which save our hook is given."""
+        self.peeking.add(thread := get_ident())
+        try:
+            for slot in internals.slot_names(node):
+                try:
+                    internals.unpack_slot(node, slot)
+                except _Peeked as peeked:
+                    if peeked.args[0] is save:
+                        return slot
+                except (AttributeError, RuntimeError):  # a custom Function's, or freed
+                    continue
+            return ""
+        finally:
+            self.peeking.discard(thread)

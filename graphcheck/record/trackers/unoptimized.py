@@ -1,0 +1,67 @@
+"""A parameter that gets gradient and is in no optimizer may be trained by hand. Its values tell."""
+
+from __future__ import annotations
+
+import gc
+
+import torch
+
+from graphcheck.record.readers import values
+from graphcheck.record.state.op import Mask
+from graphcheck.record.state.optimizers import OptimizerTable, parameters_of
+from graphcheck.record.state.sink import Sink
+from graphcheck.record.state.tensors import TensorTable
+from graphcheck.trace import UnoptimizedCheck
+
+
+class Unoptimized:
+    def __init__(self, sink: Sink, tensors: TensorTable, optimizers: OptimizerTable) -> None:
+        self._sink = sink
+        self._tensors = tensors
+        self._optimizers = optimizers
+        self._changed: Mask = 0
+        self._searched_heap = False
+        self._looks: dict[Mask, tuple[int | None, int]] = {}  # the first checksum, and how many steps have passed
+        tensors.on_reuse.append(self._forget)
+
+    def after_step(self, with_gradient: Mask) -> None:
+        candidates = with_gradient & ~self._changed
+        if not candidates & ~self._optimizers.owned():
+            return
+        if not self._searched_heap:  # for optimizers that were made before the watch began, and have yet to step
+            self._searched_heap = True
+            for item in gc.get_objects():
+                if issubclass(type(item), torch.optim.Optimizer) and "param_groups" in vars(item):
+                    is_new = id(item) not in self._optimizers.by_id
+                    self._optimizers.track(item).described.auxiliary |= is_new
+        for tracked in self._optimizers.all():
+            if (live := tracked.live()) is not None:
+                self._optimizers.refresh(tracked, parameters_of(live))
+        if event := self._compare(candidates & ~self._optimizers.owned()):
+            self._sink.emit(event)
+
+    def _compare(self, candidates: Mask) -> UnoptimizedCheck | None:
+        """Compares at ever longer intervals, as a checksum reads the whole tensor."""
+        unchanged = changed = 0
+        for info in self._tensors.each(candidates):
+            first, looks = self._looks.get(info.bit, (None, 0))
+            if (tensor := info()) is None:
+                continue
+            if not looks:
+                first = values.checksum(tensor)
+            elif looks < 8 or looks.bit_count() == 1:
+                if first is not None and values.checksum(tensor) == first:
+                    unchanged |= info.bit
+                else:
+                    changed |= info.bit
+            self._looks[info.bit] = first, looks + 1
+        self._changed |= changed
+        return (
+            UnoptimizedCheck(self._tensors.leaves(unchanged), self._tensors.leaves(changed))
+            if unchanged or changed
+            else None
+        )
+
+    def _forget(self, bit: Mask) -> None:
+        self._changed &= ~bit
+        self._looks.pop(bit, None)

@@ -1,0 +1,1 @@
+"""The user's source code, as text and as syntax. Nothing here runs it."""

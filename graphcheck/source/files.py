@@ -1,0 +1,114 @@
+"""What stands at a span of the user's files. Decoding is left to `linecache`, which also knows notebook cells."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+import os
+import sys
+from functools import lru_cache
+
+from graphcheck.source import dataflow
+from graphcheck.source.syntax import Syntax
+from graphcheck.trace import Site, Span
+
+
+def line(file: str, number: int) -> str:
+    return linecache.getline(file, number).rstrip("\n")
+
+
+def shown_path(file: str) -> str:
+    """Relative to the working directory, if it lies below that. A notebook's cell is named as in its tracebacks."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    # Before IPython 8, as on Colab, a traceback shows the file's own name.
+    if shell and hasattr(shell.compile, "format_code_name") and (cell := shell.compile.format_code_name(file)):
+        return " ".join(cell)
+    if not os.path.isabs(file):
+        return file
+    here = os.path.join(os.getcwd(), "")
+    return file.removeprefix(here)
+
+
+def syntax(file: str) -> Syntax:
+    return _parse("".join(linecache.getlines(file)))
+
+
+@lru_cache(maxsize=64)
+def _parse(text: str) -> Syntax:
+    try:
+        return Syntax(text)
+    except (SyntaxError, ValueError):  # the file was edited after it ran
+        return Syntax("")
+
+
+def tree(file: str) -> ast.Module:
+    return syntax(file).tree
+
+
+def enclosing(span: Span) -> tuple[ast.AST, ...]:
+    return syntax(span.file).enclosing(span)
+
+
+def node_at(span: Span) -> ast.AST | None:
+    path = enclosing(span)
+    return path[-1] if path else None
+
+
+def statement_at(span: Span) -> ast.stmt | None:
+    return next((node for node in reversed(enclosing(span)) if isinstance(node, ast.stmt)), None)
+
+
+def span_of(node: ast.stmt | ast.expr, file: str) -> Span:
+    return Span(file, node.lineno, node.end_lineno or node.lineno, node.col_offset, node.end_col_offset)
+
+
+def text_of(node: ast.AST, file: str) -> str:
+    """A node as the user wrote it, on one line."""
+    if isinstance(node, (ast.stmt, ast.expr)) and node.lineno == node.end_lineno:
+        return line(file, node.lineno).encode()[node.col_offset : node.end_col_offset].decode()
+    return ast.unparse(node).partition("\n")[0]
+
+
+def statements_feeding(span: Span) -> list[ast.stmt]:
+    """The statement at `span`, and those before it in its function whose results it uses, by their variables."""
+    statement = statement_at(span)
+    if statement is None:
+        return []
+    scope = function_at(span) or tree(span.file)
+    simple = (node for node in ast.walk(scope) if isinstance(node, ast.stmt) and not hasattr(node, "body"))
+    earlier = sorted((node for node in simple if node.lineno < statement.lineno), key=lambda node: node.lineno)
+    return [statement, *dataflow.feeding(earlier, dataflow.reads(statement))]
+
+
+def parting_frames(first: Site, second: Site) -> tuple[Span, Span] | None:
+    """The frames in which two calls part ways, if those are in one file."""
+    pairs = zip(reversed(first.all_frames), reversed(second.all_frames), strict=False)
+    pair = next(((one, other) for one, other in pairs if one != other), None)
+    return pair if pair and pair[0].file == pair[1].file else None
+
+
+def stands_below(first: Site, second: Site) -> bool:
+    """Whether the first call is written after the second, in a block that holds both."""
+    pair = parting_frames(first, second)
+    common = pair and syntax(pair[0].file).common_block(*pair)
+    return common is not None and common[0].index(common[1]) > common[0].index(common[2])
+
+
+def same_function(first: Site, second: Site) -> bool:
+    return first.span.file == second.span.file and function_at(first.span) is function_at(second.span)
+
+
+def function_at(span: Span) -> ast.FunctionDef | None:
+    return next((node for node in reversed(enclosing(span)) if isinstance(node, ast.FunctionDef)), None)
+
+
+def written_name(span: Span) -> str | None:
+    """The tensor that an in-place statement or call writes, as the source spells it."""
+    match node_at(span):
+        case ast.AugAssign(ast.Subscript(target) | target) | ast.Subscript(target):
+            return text_of(target, span.file)
+        case ast.Call(ast.Attribute(ast.Name() as target, method)) if method.endswith("_") and target.id != "torch":
+            return target.id
+        case ast.Call(args=[ast.Name(name), *_]):
+            return name
+    return None

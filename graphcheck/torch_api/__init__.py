@@ -1,0 +1,1 @@
+"""All that graphcheck assumes of PyTorch beyond its public API."""

@@ -1,0 +1,14 @@
+"""PyTorch's native functions that open a file, most of them private. This imports no torch.
+
+Each is a path from `torch`, the position of the file's name (counting `self`), and its keyword.
+"""
+
+WRITERS = (
+    ("_C.PyTorchFileWriter.__init__", 1, "file_name"),
+    ("_C.ScriptModule.save", 1, "filename"),
+    ("_C.ScriptModule._save_for_mobile", 1, "filename"),
+    ("_C.ScriptFunction.save", 1, "filename"),
+)
+READERS = (("_C.PyTorchFileReader.__init__", 1, "file_name"), ("_C.import_ir_module", 1, "filename"))
+UPDATERS = (("_C._distributed_c10d.FileStore.__init__", 1, "file_name"),)
+MAPPERS = (("UntypedStorage.from_file", 0, "filename"), ("from_file", 0, "filename"))

@@ -1,0 +1,259 @@
+"""Every private name of PyTorch that graphcheck uses, and the differences between its versions."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import reduce
+from operator import attrgetter
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+from graphcheck import patching
+from graphcheck.errors import GraphcheckError
+
+
+def _require(path: str) -> Any:
+    try:
+        return reduce(getattr, path.split(".")[1:], torch)
+    except AttributeError:
+        raise GraphcheckError(f"{path} is missing from this torch, and graphcheck needs it") from None
+
+
+for _path in ("torch.Tensor._version", "torch.Tensor._base", "torch._C._FunctionBase._sequence_nr"):
+    _require(_path)
+
+# These are read for every op, where a Python function would cost too much.
+version_of: Callable[[torch.Tensor], int] = attrgetter("_version")
+base_of: Callable[[torch.Tensor], torch.Tensor | None] = attrgetter("_base")
+
+without_torch_function = _require("torch._C.DisableTorchFunction")
+without_torch_dispatch = _require("torch._C._DisableTorchDispatch")
+without_autograd = _require("torch._C._AutoDispatchBelowAutograd")
+transforms_active = _require("torch._C._are_functorch_transforms_active")
+is_tracing = _require("torch._C._is_tracing")
+get_tracer = _require("torch._C._get_tracing_state")
+set_tracer = _require("torch._C._set_tracing_state")
+has_storage = _require("torch._C._has_storage")
+current_node = _require("torch._C._current_autograd_node")
+next_sequence_number = _require("torch._C._autograd._get_sequence_nr")
+push_hooks = _require("torch._C._autograd._push_saved_tensors_default_hooks")
+pop_hooks = _require("torch._C._autograd._pop_saved_tensors_default_hooks")
+push_mode = _require("torch._C._push_on_torch_function_stack")
+pop_mode = _require("torch._C._pop_torch_function_stack")
+_count_modes = _require("torch._C._len_torch_function_stack")
+_mode_at = _require("torch._C._get_function_stack_at")
+_will_execute = _require("torch._C._will_engine_execute_node")
+_eval_frame = _require("torch._C._dynamo.eval_frame")
+set_frame_compiler = _require("torch._C._dynamo.eval_frame.set_eval_frame")
+SavedTensor = _require("torch._C._autograd.SavedTensor")
+_FunctionBase = _require("torch._C._FunctionBase")
+_register_builtin = _require("torch.jit._builtins._register_builtin")
+
+# It takes our mode off the stack, calls it, and puts it back.
+MODE_DISPATCHER = torch.overrides.handle_torch_function.__code__
+
+_STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(print).__code__
+
+# Private functions that the function mode sees, by what they do.
+GRAD_GETTER, GRAD_SETTER, GRAD_MODE_SETTER, COPY_EACH = (
+    "_grad.__get__",
+    "_grad.__set__",
+    "_set_grad_enabled",
+    "_foreach_copy_",
+)
+PROFILER_MARKS = ("_record_function_enter_new", "_record_function_exit")
+OPERATORS_MODULE = "torch._ops"
+FSDP_MODULES = ("torch.distributed.fsdp", "torch.distributed._composable.fsdp")
+
+# For running CUDA scripts on the CPU.
+parse_to = _require("torch._C._nn._parse_to")  # where `Module.to` begins
+NativeGenerator = _require("torch._C.Generator")
+jit_serialization = _require("torch.jit._serialization")
+set_onednn_enabled = _require("torch._C._set_mkldnn_enabled")
+DEVICE_CONTEXT_MODULE = "torch.utils._device"
+
+# Up to 2.13 Function.apply is Python that ends in super().apply, which even an alias bound earlier reaches.
+APPLY_CALLS_SUPER = isinstance(vars(torch.autograd.Function)["apply"], classmethod)
+_APPLIER = _require("torch.autograd.function._SingleLevelFunction") if APPLY_CALLS_SUPER else torch.autograd.Function
+
+# The closed list of what is patched while recording: owner and attribute. Each is pinned by a test.
+PATCHES: dict[str, tuple[Any, str]] = {
+    # Every backward() and grad() passes through here; torch.autograd imports it by name.
+    "engine": (torch.autograd, _require("torch.autograd._engine_run_backward").__name__),
+    # Only the top pair of saved-tensor hooks runs, so ours must wrap the user's and checkpoint's.
+    "enter_hooks": (torch.autograd.graph.saved_tensors_hooks, "__enter__"),
+    "exit_hooks": (torch.autograd.graph.saved_tensors_hooks, "__exit__"),
+    # A slot takes one pair of hooks, and ours is there first.
+    "slot_hooks": (SavedTensor, "register_hooks"),
+    # torch.func refuses to run under saved-tensor hooks.
+    "disable_hooks": (torch._C._autograd, _require("torch._C._autograd._saved_tensors_hooks_disable").__name__),
+    "enable_hooks": (torch._C._autograd, _require("torch._C._autograd._saved_tensors_hooks_enable").__name__),
+    # No function mode sees a custom Function.
+    "apply": (_APPLIER, "apply"),
+    # Under hooks a saved input comes back as a bare tensor, without its class and attributes.
+    "saved_tensors": (torch.autograd.function.BackwardCFunction, "saved_tensors"),
+    # Transformer layers leave their fast path, and change their output, under any function mode.
+    "has_torch_function": (torch.overrides, "has_torch_function"),
+    # No function mode sees these two.
+    "variable": (type(torch.autograd.Variable), "__call__"),
+    "from_numpy": (torch, "from_numpy"),
+    # It refuses tensors that have weak references.
+    "swap_tensors": (torch.utils, "swap_tensors"),
+    "new_optimizer": (torch.optim.Optimizer, "__init__"),
+    # Through the mode it would be two calls for each parameter.
+    "zero_grad": (torch.optim.Optimizer, "zero_grad"),
+    "new_ddp": (torch.nn.parallel.DistributedDataParallel, "__init__"),
+    "ddp_forward": (
+        torch.nn.parallel.DistributedDataParallel,
+        _require("torch.nn.parallel.DistributedDataParallel._pre_forward").__name__,
+    ),
+}
+
+# In 2.6 a slot does not tell what was packed into it, so a hook on one slot cannot be chained to ours.
+SLOTS_SHOW_CONTENT = hasattr(SavedTensor, "data")
+# In 2.6 there is no way to ask which saved-tensor hooks are in force.
+SHOWS_ACTIVE_HOOKS = hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks")
+# In 2.6 collectives go past function modes, and raise no version counter either.
+COLLECTIVES_REACH_MODES = hasattr(getattr(torch.distributed, "distributed_c10d", None), "handle_torch_function")
+# In 2.6 dynamo skips a code object; later releases take a strategy for the frame and its callees.
+HAS_FRAME_STRATEGIES = hasattr(_eval_frame, "set_code_exec_strategy")
+
+
+def patch(undo: ExitStack, name: str, replace: Callable[[Any], Any]) -> None:
+    """Put `replace(original)` in place of one of PATCHES, until `undo` closes."""
+    owner, attribute = PATCHES[name]
+    patching.patch(undo, owner, attribute, replace(getattr(owner, attribute)))
+
+
+def sequence_number_of(node: Any) -> int:
+    """Nodes are numbered as they are made, by each thread."""
+    return int(node._sequence_nr())
+
+
+def is_step_frame(frame: FrameType) -> bool:
+    """Whether this frame runs an optimizer's hooks and its step."""
+    return frame.f_code is _STEP_WRAPPER
+
+
+def apply_function(function: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return vars(_FunctionBase)["apply"](function, *args, **kwargs)
+
+
+_scriptable: list[object] = []
+
+
+def script_as(function: Callable[..., Any], operator: str) -> None:
+    _scriptable.append(function)  # TorchScript remembers it by its id, which must not pass to another object
+    _register_builtin(function, operator)
+
+
+def modes() -> list[Any]:
+    """This thread's function modes, the outermost first."""
+    return [_mode_at(index) for index in range(_count_modes())]
+
+
+def top_mode() -> Any:
+    count = _count_modes()
+    return _mode_at(count - 1) if count else None
+
+
+def remove_mode(mode: Any) -> None:
+    for other in reversed([pop_mode() for _ in range(_count_modes())]):
+        if other is not mode:
+            push_mode(other)
+
+
+def will_execute(node: Any) -> bool:
+    """Whether the running backward needs a gradient for `node`."""
+    try:
+        return node is not None and bool(_will_execute(node))
+    except RuntimeError:  # it refuses to answer for an input of autograd.grad, which is wanted
+        return True
+
+
+def active_hooks() -> tuple[Any, Any] | None:
+    """The pack and unpack hooks in force, where this torch tells."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) if SHOWS_ACTIVE_HOOKS else None
+
+
+def hide_from_checkpoint(pack: Any, their_hooks: tuple[Any, Any] | None) -> None:
+    """From 2.16, selective checkpointing refuses the user's hooks. It looks past ours, to theirs, if so marked."""
+    pack._checkpoint_internal, pack._user_hooks = True, their_hooks
+
+
+def slot_names(node: Any) -> list[str]:
+    return [name.removeprefix("_raw_saved_") for name in dir(node) if name.startswith("_raw_saved_")]
+
+
+def unpack_slot(node: Any, slot: str) -> Any:
+    return getattr(node, f"_saved_{slot}")
+
+
+def is_checkpoint_hook(hooks: object) -> bool:
+    return isinstance(hooks, getattr(sys.modules.get("torch.utils.checkpoint"), "_checkpoint_hook", ()))
+
+
+def is_sharded(tensor: torch.Tensor) -> bool:
+    """Under FSDP2 or the older FSDP."""
+    return any(hasattr(tensor, mark) for mark in ("_local_tensor", "_is_flat_param", "_fsdp_flattened"))
+
+
+def is_autocast_enabled(block: Any) -> bool:
+    return bool(block._enabled)
+
+
+def onednn_has_bfloat16() -> bool:
+    return bool(torch._C._has_mkldnn and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def written_arguments(operator: Any) -> list[tuple[int, str]]:
+    """Position and name of the arguments that a `torch.ops` operator declares it writes."""
+    schema = getattr(getattr(operator, "default", operator), "_schema", None)
+    arguments = schema.arguments if schema else []
+    return [(index, a.name) for index, a in enumerate(arguments) if a.alias_info and a.alias_info.is_write]
+
+
+def module_members(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A module's children and its own tensors, read without running any of its code."""
+    state = vars(module)
+    return dict(state.get("_modules", {}).items()), {
+        **dict(state.get("_parameters", {}).items()),
+        **dict(state.get("_buffers", {}).items()),
+    }
+
+
+def unsharded_parameters() -> dict[int, torch.Tensor]:
+    """For FSDP2: the whole parameter that forwards use, by the id of the shard that optimizers step."""
+    return {
+        id(state.sharded_param): state._unsharded_param
+        for state in gc.get_objects()
+        if type(state).__name__ == "FSDPParam" and hasattr(state, "_unsharded_param")
+    }
+
+
+def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's part of a DTensor, or the tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def gradient_norms(gradients: list[torch.Tensor]) -> list[torch.Tensor]:
+    return list(torch._foreach_norm(gradients))
+
+
+def never_compile(code: CodeType) -> None:
+    """Keep dynamo from compiling a function of ours that runs between the pieces of a compiled region."""
+    if HAS_FRAME_STRATEGIES:
+        skip, default = _eval_frame._FrameAction.SKIP, _eval_frame._FrameAction.DEFAULT
+        _eval_frame.set_code_exec_strategy(code, _eval_frame._FrameExecStrategy(skip, default))
+    else:
+        _eval_frame.skip_code(code)
+
+
+def is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()

@@ -1,0 +1,35 @@
+"""Words of PyTorch's errors. They all have one type, so only these tell them apart. This imports no torch."""
+
+from graphcheck.trace import Unwritable
+
+VERSION_ERROR = "one of the variables needed for gradient computation has been modified by an inplace operation"
+FREED_GRAPH = "Trying to backward through the graph a second time"
+NO_GRAPH = "does not require grad and does not have a grad_fn"
+UNUSED_INPUT = "not have been used in the graph"
+READY_TWICE = "ready only once"
+UNFINISHED_REDUCTION = "Expected to have finished reduction"
+
+_REFUSED_WRITES = (
+    "leaf Variable that requires grad is being used in an in-place operation",
+    "is a view and is being modified inplace",
+    "is being modified inplace with grad mode enabled",
+    "is being modified inplace in normal mode",
+)
+_UNWRITABLE = {
+    "a view of a leaf": Unwritable.VIEW_OF_LEAF,
+    "a leaf Variable": Unwritable.LEAF,
+    "multiple views": Unwritable.ONE_OF_SEVERAL_VIEWS,
+    "custom Function": Unwritable.VIEW_FROM_FUNCTION,
+    "no_grad mode": Unwritable.VIEW_FROM_NO_GRAD,
+}
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).partition("\n")[0]
+
+
+def unwritable(message: str) -> Unwritable | None:
+    """What autograd refused to write into, if that is what the message is about."""
+    if not any(words in message for words in _REFUSED_WRITES):
+        return None
+    return next((kind for words, kind in _UNWRITABLE.items() if words in message), Unwritable.OTHER_VIEW)
