@@ -1,14 +1,17 @@
 PYTHON ?= python3
 BIN = .venv/bin
 # These run a second time with backward on a thread of its own, as it is on a GPU.
-ON_ENGINE_THREAD = tests/test_cases.py tests/test_coexistence.py tests/test_silent_writes.py \
+ON_ENGINE_THREAD = tests/process/test_cases.py tests/process/test_coexistence.py tests/quick \
 	-k '(hook or checkpoint or recompute or custom or vjp or transform) and not command'
 
-.PHONY: demo test lint docs cost accuracy test-torch-versions
+.PHONY: demo quick test lint docs cost accuracy test-torch-versions
 
 # The status is 1, because the demo has a bug to find.
 demo: .venv/ready
 	$(BIN)/graphcheck run fixtures/forum/vaegan_decoder_then_encoder.py; test $$? -eq 1
+
+quick: .venv/frameworks-ready
+	$(BIN)/pytest -q tests/quick
 
 test: lint .venv/frameworks-ready
 	$(BIN)/pytest --numprocesses auto --dist worksteal

@@ -79,7 +79,8 @@ def watching(
     report: Report, after_event: Callable[[Event], None] = lambda event: None, *, draws_graphs: bool = False
 ) -> Iterator[Report]:
     __tracebackhide__ = True
-    check, locates = report._check, report._selection.names(LOCATING_RULE)
+    check = report._check
+    locates = report._selection.names(LOCATING_RULE)
     try:
         with check.recording(
             strict=True,

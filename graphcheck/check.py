@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 from graphcheck import debug, rules
-from graphcheck.analysis import Analysis
+from graphcheck.analysis.analysis import Analysis
 from graphcheck.findings import Result
 from graphcheck.trace import Event, Failure
 
@@ -19,6 +19,8 @@ LOCATING_RULE = "non-finite-gradient"
 
 
 class Check:
+    """One check of one program. The observer, `watch()`, pytest and the notebook each make one."""
+
     def __init__(self) -> None:
         self.restart()
 
@@ -71,5 +73,6 @@ class Check:
                 fault=history.fault,
                 training=self.analysis.ledger.training(),
                 timeline=tuple(history.timeline),
+                reentrant=frozenset(history.reentrant),
                 graphs=tuple(history.graphs.values()),
             )

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from graphcheck.analysis.ledger import Training
 from graphcheck.analysis.overwrites import Conflict
+from graphcheck.analysis.remedies import Advice
 from graphcheck.trace import Backward, GradientAccess, Graph, Leaves, Site, Span, Step
 
 Severity = Literal["error", "warning", "note"]
@@ -26,6 +27,8 @@ class Ending(Enum):
 
 
 class Label(NamedTuple):
+    """Words that a report pins to a stretch of source."""
+
     span: Span
     text: str
     primary: bool = False
@@ -37,6 +40,8 @@ class Label(NamedTuple):
 
 
 class DiffLine(NamedTuple):
+    """One line of an edit, as a terminal shows it."""
+
     sign: Literal["+", "-", " "]
     file: str
     line: int | None  # None for an added line
@@ -45,13 +50,18 @@ class DiffLine(NamedTuple):
 
 @dataclass(frozen=True)
 class Fix:
+    """One piece of advice. The fields that `repr` shows are public."""
+
     kind: str
     summary: str
-    diff: tuple[DiffLine, ...] = field(default=(), repr=False)
+    diff: str | None = None  # an untested edit, for `patch -p0`
+    lines: tuple[DiffLine, ...] = field(default=(), repr=False)  # of that edit, for a terminal
 
 
 @dataclass(frozen=True)
 class Tensor:
+    """A tensor that a finding is about. Only an overwritten one has the last four fields."""
+
     name: str | None
     shape: tuple[int, ...]
     op: str | None = None
@@ -84,6 +94,7 @@ class Finding:
     leaves: Leaves = field(default=frozenset(), repr=False)  # the parameters that it is about
     sites: tuple[Site | None, Site | None] = field(default=(None, None), repr=False)  # behind blame and use
     conflicts: tuple[Conflict, ...] = field(default=(), repr=False)
+    advice: Advice | None = field(default=None, repr=False)  # with conflicts: what `fixes` puts in words
 
     @property
     def fails(self) -> bool:
@@ -92,6 +103,8 @@ class Finding:
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
+    """All that a check came to. `Check` makes it, and every report is written from it."""
+
     findings: tuple[Finding, ...] = ()
     backwards: int = 0
     steps: dict[str, int] = field(default_factory=dict)
@@ -105,6 +118,7 @@ class Result:
     fault: str | None = None  # a failure of graphcheck's own
     training: tuple[Training, ...] = ()
     timeline: tuple[Backward | Step | GradientAccess, ...] = ()  # the first calls of each kind, in order
+    reentrant: frozenset[Site] = frozenset()  # backward calls that cannot take `inputs=`
     graphs: tuple[tuple[Backward, Graph], ...] = ()
 
     @property

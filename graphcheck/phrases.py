@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from graphcheck.source import files
-from graphcheck.trace import Backward, Leaf, Leaves, Scope, Site, Span
+from graphcheck.trace import Backward, Leaf, Leaves, Scope, Site, Span, Write
 
 _LONGEST = 52
 
@@ -68,9 +68,14 @@ def backward(site: Site) -> str:
     return code(site.span)
 
 
+def write(write: Write) -> str:
+    return f"{write.optimizer.name}.step()" if write.optimizer else code(write.site.span)
+
+
 def loss(site: Site) -> str:
     """The loss of a backward call: `enc_loss`, also in `scaler.scale(enc_loss).backward()`."""
-    node, value = files.node_at(site.span), None
+    node = files.node_at(site.span)
+    value = None
     if isinstance(node, ast.Call) and makes_call(site, "backward", "grad"):
         value = node.args[0] if node.args else node.func.value if isinstance(node.func, ast.Attribute) else None
     if isinstance(value, ast.Call) and ast.unparse(value.func).endswith(".scale") and value.args:
@@ -127,7 +132,8 @@ def parameter_list(wanted: Leaves, scope: Scope) -> str | None:
     for name, leaves in scope.lists.items():
         if leaves == wanted:
             return name
-    chosen, missing = [], set(wanted)
+    chosen = []
+    missing = set(wanted)
     for name, leaves in sorted(scope.modules.items(), key=lambda item: -len(item[1])):
         if leaves <= missing:
             chosen.append(name)

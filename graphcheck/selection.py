@@ -28,6 +28,8 @@ _COMMENT = re.compile(r"#\s*graphcheck:\s*ignore\[([^\]]*)\]")
 
 @dataclass(frozen=True)
 class Selection:
+    """Each front end loads one, and applies it to its result."""
+
     select: frozenset[str] | None = None  # None: every rule
     ignore: frozenset[str] = frozenset()
 
@@ -35,7 +37,8 @@ class Selection:
     def load(cls, start: Path, select: RuleNames = None, ignore: RuleNames = None) -> Selection:
         """The nearest pyproject.toml at or above `start`, overridden by what is given."""
         table = _read_table(start)
-        selected, ignored = _names(select), _names(ignore)
+        selected = _names(select)
+        ignored = _names(ignore)
         if ignored is None:  # a rule that is asked for by name is not hidden by the file
             ignored = table.get("ignore", frozenset()) - (selected or frozenset())
         chosen = table.get("select") if selected is None else selected

@@ -50,6 +50,8 @@ class Site(NamedTuple):
 
 
 class Module(NamedTuple):
+    """An `nn.Module` that holds a leaf."""
+
     name: str
     size: int  # how many parameters it has, those of its children included
 
@@ -70,6 +72,8 @@ Leaves: TypeAlias = frozenset[Leaf]
 
 @dataclass(eq=False)
 class Optimizer:
+    """A `torch.optim.Optimizer`."""
+
     name: str
     created: Site | None
     parameters: Leaves = frozenset()
@@ -111,9 +115,13 @@ class Scope(NamedTuple):
     modules: dict[str, Leaves]
     lists: dict[str, Leaves]
     optimizers: dict[str, Optimizer]
+    scalers: set[str]
+    containers: dict[str, type]  # `tuple` or `list`, for each that holds only tensors
 
 
 class GraphNode(NamedTuple):
+    """One autograd node of a `Graph`."""
+
     label: str  # the node's name, or the leaf's
     children: tuple[int, ...]  # indices of the nodes that it hands gradient to
     site: Site | None
@@ -150,23 +158,29 @@ class Backward:
     escapes: tuple[GraphCut, ...]  # values that left torch since the last backward, wherever they went
     switched: dict[Leaf, Site | None]  # requires_grad differs from the forward's; with the line that last set it
     forwarded: Leaves  # parameters that ran forward since the last backward or step
+    off_graph: dict[Site, Leaves]  # since the last backward, where parameters were read or written outside any graph
     scopes: tuple[Scope, ...]  # one for each of site.frames; empty past a limit of sites
 
 
 @dataclass(frozen=True)
 class Deposit:
+    """A backward has added to the `.grad` of these leaves."""
+
     backward: Backward
     leaves: Leaves
 
 
 @dataclass(frozen=True)
 class BackwardEnd:
+    """A backward has returned or raised."""
+
     backward: Backward
     completed: bool
     reused: frozenset[Site]  # earlier backward calls that had read the same saved tensors
     stale_reads: tuple[StaleRead, ...]
     non_finite: dict[Leaf, tuple[str, Site | None]]  # the node that first made each gradient NaN or infinite
     graph: Graph | None  # only when asked for
+    has_nested: bool  # it ran another backward inside, as a reentrant checkpoint does
 
 
 @dataclass(frozen=True)
@@ -182,11 +196,15 @@ class GradientAccess:
 
 @dataclass(frozen=True)
 class NewOptimizer:
+    """An optimizer was made, or was first seen."""
+
     optimizer: Optimizer
 
 
 @dataclass(frozen=True, eq=False)
 class Step:
+    """An optimizer has stepped."""
+
     clock: int
     site: Site
     optimizer: Optimizer
@@ -222,6 +240,8 @@ class Holder(NamedTuple):
 
 
 class Write(NamedTuple):
+    """The call that changed a saved tensor."""
+
     site: Site
     clock: int
     op: str
@@ -247,6 +267,7 @@ class StaleRead:
     name: str | None
     shape: tuple[int, ...]
     leaf: Leaf | None
+    is_member: bool  # of a module or another object, so that a write to it is meant to last
     made_at: Site | None  # of an activation
     leads_to: Leaves  # the leaves that the stale op hands gradient to
     retained_by: Backward | None
@@ -258,6 +279,8 @@ class StaleRead:
 
 @dataclass(frozen=True)
 class FreedGraph:
+    """A backward ran into a graph that an earlier one had freed."""
+
     message: str
     backward: Backward
     freed_by: Backward | None
@@ -268,6 +291,8 @@ class FreedGraph:
 
 @dataclass(frozen=True)
 class NoGraph:
+    """A backward's loss had no graph, or did not depend on an input of `autograd.grad`."""
+
     message: str
     backward: Backward
     unused: Leaves | None  # for autograd.grad: the inputs that the output does not depend on
@@ -287,6 +312,8 @@ class Unwritable(Enum):
 
 @dataclass(frozen=True)
 class RefusedWrite:
+    """Autograd refused an in-place op."""
+
     message: str
     target: Unwritable
     site: Site
@@ -300,6 +327,8 @@ class RefusedWrite:
 
 @dataclass(frozen=True)
 class FailedReduction:
+    """DDP did not get each gradient exactly once."""
+
     message: str
     site: Site  # of the DDP constructor, if it was seen
     idle: Leaves

@@ -5,6 +5,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 OVERWRITE_RULES = {"step-before-backward", "inplace-overwrite"}
 
@@ -59,3 +61,28 @@ class Case:
 
 def load(*folders):
     return [Case.read(path) for folder in folders or ["*"] for path in sorted(FIXTURES.glob(f"{folder}/*.py"))]
+
+
+def each(selection):
+    return pytest.mark.parametrize("case", selection, ids=lambda case: case.name)
+
+
+def assert_diagnosed(case, report):
+    labels, hits = case.labels, case.hits(report)
+    assert hits, report["findings"]
+    assert not case.alarms(report)
+    assert all(hit["fixes"] for hit in hits)
+    if "optimizer" in labels:
+        assert any(hit["optimizer"].endswith(labels["optimizer"]) for hit in hits)
+    if "tensor" in labels:
+        named = [t for hit in hits for t in hit["tensors"] if (t["name"] or "").endswith(labels["tensor"])]
+        assert named
+        assert "shape" not in labels or labels["shape"] in ["x".join(map(str, tensor["shape"])) for tensor in named]
+    if "uses" in labels:
+        assert len({finding["use"]["line"] for finding in case.found(report)}) == int(labels["uses"])
+    assert any(hit["silent"] == (labels["torch"] == "passes") for hit in hits)
+
+
+# These start processes, compile, or strain the process itself, so they cannot share one with other tests.
+def needs_own_process(case):
+    return case.name.startswith(("frameworks/", "harm/")) or bool(re.search(r"compile|num_workers|spawn", case.source))

@@ -8,6 +8,7 @@ import runpy
 import signal
 import sys
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +16,9 @@ from graphcheck.analysis.budget import Budget
 from graphcheck.check import Check
 from graphcheck.errors import text_of
 from graphcheck.findings import Ending
+from graphcheck.fixes.suggestions import suggest
 from graphcheck.report import terminal
+from graphcheck.torch_api import internals
 
 PRELUDE = "import numpy as np, torch, torch.nn.functional as F; from torch import nn; torch.manual_seed(0)\n"
 
@@ -94,25 +97,41 @@ class Observed:
         assert self.result.status == 0, self.text
 
 
-def observe(path, steps=None, strict=False, locate=True):
-    """A dry run in a fork. With `steps`, the result is the one at which the command would have stopped."""
+class Stop(BaseException):
+    """Ends a program at the step budget."""
 
-    def work():
-        check, stopped = Check(), []
-        budget = Budget(check.analysis.history, steps)
 
-        def after_event(event):
-            if budget.can_stop(event) and budget.is_spent() and not stopped:
-                stopped.append(check.result().ended(Ending.STEPS_TAKEN))
+def observe_here(path, *, on_main_thread=False, **options):
+    """A dry run in this process. With `steps`, it stops where the command would."""
+    if on_main_thread:
+        return _observe(path, **options)
+    with ThreadPoolExecutor(1) as pool:  # with pytest's frames on the stack, each search for a name would be slow
+        return pool.submit(_observe, path, **options).result()
 
-        with check.recording(strict=strict, locates_non_finite=locate, after_event=after_event):
-            printed, error = execute(path)
-        result = check.result().ended(Ending.CRASHED if error else Ending.FINISHED, None, error or "")
-        return Observed(stopped[0] if stopped else result, printed, error, path)
 
-    observed = in_fork(work)
-    assert observed.result.fault is None, observed.result.fault
-    return observed
+def _observe(path, steps=None, strict=False, locate=True):
+    check, stopped = Check(), []
+    budget = Budget(check.analysis.history, steps)
+
+    def after_event(event):
+        if budget.can_stop(event) and budget.is_spent() and not stopped:
+            stopped.append(check.result().ended(Ending.STEPS_TAKEN))
+            raise Stop
+
+    printed, error = "", None
+    with contextlib.suppress(Stop), check.recording(strict=strict, locates_non_finite=locate, after_event=after_event):
+        printed, error = execute(path)
+    if internals.is_distributed():
+        sys.modules["torch"].distributed.destroy_process_group()
+    ending = Ending.CRASHED if error else Ending.FINISHED
+    result = stopped[0] if stopped else check.result().ended(ending, None, error or "")
+    assert result.fault is None, result.fault
+    return Observed(suggest(result), printed, error, path)
+
+
+def observe(path, **options):
+    """The same in a fork, for a program that may crash the process or change its state."""
+    return in_fork(lambda: observe_here(path, **options))
 
 
 def command(*arguments):

@@ -12,8 +12,11 @@ BACKWARDS_PER_STEP = 100
 
 
 class Budget:
+    """Says when enough steps have been seen. The observer of a dry run and the notebook's brake ask it."""
+
     def __init__(self, history: History, steps: int | None) -> None:
-        self._history, self._steps = history, steps
+        self._history = history
+        self._steps = steps
         self._open_backwards = 0
 
     def can_stop(self, event: Event) -> bool:
@@ -26,7 +29,8 @@ class Budget:
         return isinstance(event, Step) and not self._open_backwards
 
     def is_spent(self) -> bool:
-        history, steps = self._history, self._steps
+        history = self._history
+        steps = self._steps
         if steps is None:
             return False
         if history.steps:

@@ -30,6 +30,8 @@ _REPEATS_IN_TIMELINE = 3
 
 
 class History:
+    """The counts, the first calls and the latest ones. `Analysis` feeds it; rules and reports read it."""
+
     def __init__(self) -> None:
         self.backwards = 0
         self.steps: Counter[str] = Counter()
@@ -37,6 +39,7 @@ class History:
         self.recent: deque[Call] = deque(maxlen=128)
         self.timeline: list[Call] = []
         self.graphs: dict[Site, tuple[Backward, Graph]] = {}
+        self.reentrant: set[Site] = set()  # backward calls that cannot take `inputs=`
         self.remarks: list[str] = []
         self.fault: str | None = None
         self._refusal: NoGraph | RefusedWrite | FailedReduction | None = None
@@ -48,6 +51,8 @@ class History:
                 self._add(event, event.site)
             case BackwardEnd(backward, completed, _, stale_reads, _, graph):
                 self.backwards += completed or bool(stale_reads)
+                if event.has_nested:
+                    self.reentrant.add(backward.site)
                 if graph and (stale_reads or backward.site not in self.graphs):
                     known = self.graphs.get(backward.site)
                     self.graphs[backward.site] = known if known and known[1].stale else (backward, graph)

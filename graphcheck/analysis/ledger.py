@@ -51,6 +51,8 @@ class MixedGradient(NamedTuple):
 
 
 class Reuse(NamedTuple):
+    """A step applied gradient that the same optimizer had applied before."""
+
     step: Step
     backward: Backward
     leaves: Leaves
@@ -58,6 +60,8 @@ class Reuse(NamedTuple):
 
 
 class Discard(NamedTuple):
+    """Gradient was cleared before the step that could have applied it."""
+
     clear: Site | None
     backward: Backward
     leaves: Leaves
@@ -66,6 +70,8 @@ class Discard(NamedTuple):
 
 
 class NonFiniteStep(NamedTuple):
+    """A step wrote NaN or inf into parameters, though the loss was finite."""
+
     step: Step
     backward: Backward
     leaves: Leaves
@@ -73,6 +79,8 @@ class NonFiniteStep(NamedTuple):
 
 
 class Switch(NamedTuple):
+    """`requires_grad` changed between a forward and its backward, and a step got no gradient for it."""
+
     backward: Backward
     set_at: Site | None
     step: Step
@@ -89,6 +97,8 @@ class Training(NamedTuple):
 
 @dataclass
 class Counted(Generic[_Fact]):
+    """The first instance of a fact, and how often it has recurred."""
+
     first: _Fact
     count: int = 0
 
@@ -103,11 +113,13 @@ class Account:
     last_backward: Backward | None = None
     fed_by: dict[Site | None, set[Leaf]] = field(default_factory=dict)
     updated: set[Leaf] = field(default_factory=set)
-    cut_off: dict[Site, Backward] = field(default_factory=dict)  # before its second step
+    cut_off: dict[Site, Backward] = field(default_factory=dict)  # calls whose loss passed a cut, up to its second step
     dropped: dict[tuple[Site | None, Site], tuple[Contribution, Leaves, bool]] = field(default_factory=dict)
 
 
 class Ledger:
+    """Follows each gradient from its backward to its step. `Analysis` feeds it; the gradient-flow rules read it."""
+
     def __init__(self) -> None:
         self.accounts: dict[Optimizer, Account] = {}
         self.deposited: set[Leaf] = set()
@@ -227,7 +239,8 @@ class Ledger:
                     account.dropped[clear.site, entry.backward.site] = entry, own, bool(entry.read)
 
     def _step(self, step: Step) -> None:
-        optimizer, account = step.optimizer, self._account(step.optimizer)
+        optimizer = step.optimizer
+        account = self._account(step.optimizer)
         entries = [] if optimizer.sharded else self._entries  # autograd fills other tensors than the shards
         applied = {entry: own for entry in entries if (own := step.with_gradient & entry.leaves)}
         for entry, leaves in applied.items():
@@ -254,7 +267,8 @@ class Ledger:
         if len(self._entries) > 1:
             self._merge_entries()
         account.steps += 1
-        account.last_step, account.last_backward = step, self._last_backward
+        account.last_step = step
+        account.last_backward = self._last_backward
         account.updated |= step.with_gradient
         self.overflows = 0
 

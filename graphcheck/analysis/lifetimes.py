@@ -8,6 +8,8 @@ from graphcheck.trace import Backward, BackwardEnd, Event, FreedGraph, GrowthCou
 
 
 class Lifetimes:
+    """Which graphs were freed, retained or piled up. `Analysis` feeds it; the rules about graphs read it."""
+
     def __init__(self) -> None:
         self.freed: dict[tuple[Site | None, Site], FreedGraph] = {}
         self.stepped_between: dict[FreedGraph, Step] = {}
@@ -34,4 +36,5 @@ class Lifetimes:
                     if step := next((step for step in later if step.with_gradient & event.leads_to), None):
                         self.stepped_between[event] = step
             case GrowthCount(gain, holder):
-                self.gain, self.holder = gain, holder or self.holder
+                self.gain = gain
+                self.holder = holder or self.holder

@@ -5,13 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from graphcheck.analysis.history import Call, History
-from graphcheck.trace import Backward, BackwardEnd, Event, Holding, Site, StaleRead, Step, Write
+from graphcheck.trace import Backward, BackwardEnd, Event, Holding, Leaves, Site, StaleRead, Step, Write
 
 _MAX_READS = 4096
 
 
 @dataclass(eq=False)
 class Conflict:
+    """One call stack's write, and one call stack's backward that needed the old values."""
+
     write: Write
     backward: Backward
     holding: Holding
@@ -20,8 +22,21 @@ class Conflict:
     reads: list[StaleRead] = field(default_factory=list)  # one for each tensor and line that saved it
     count: int = 0
 
+    @property
+    def written(self) -> Leaves:
+        optimizer = self.write.optimizer
+        return optimizer.parameters if optimizer else frozenset(read.leaf for read in self.reads if read.leaf)
+
+    @property
+    def forward_follows_write(self) -> bool:
+        """Whether a forward between the write and the backward reads what was written."""
+        calls = (call for call in (*self.between, self.backward) if isinstance(call, (Backward, Step)))
+        return any(call.forwarded & self.written for call in calls if call.site != self.write.site)
+
 
 class Overwrites:
+    """The conflicts so far. `Analysis` feeds it, and `clashes` groups them for the rules."""
+
     def __init__(self, history: History) -> None:
         self._history = history
         self.conflicts: dict[tuple[Site, Site, Holding], Conflict] = {}
@@ -31,7 +46,8 @@ class Overwrites:
     def observe(self, event: Event) -> None:
         if not isinstance(event, BackwardEnd):
             return
-        backward, hurt = event.backward, {}
+        backward = event.backward
+        hurt = {}
         for read in event.stale_reads:
             holding = read.holding if read.holding in ("recompute", "autocast") else "saved"
             key = read.write.site, backward.site, holding

@@ -1,3 +1,5 @@
+"""`graphcheck explain`."""
+
 from __future__ import annotations
 
 import click

@@ -1,3 +1,5 @@
+"""`graphcheck fix`."""
+
 from __future__ import annotations
 
 import sys
@@ -23,12 +25,12 @@ def fix(applies: bool, allow_changed: bool, pick: int, **options: Any) -> None:
     """
     from dataclasses import replace
 
+    from graphcheck.cli import repair_report
     from graphcheck.cli.request import Request, say
     from graphcheck.errors import GraphcheckError
     from graphcheck.findings import Ending
     from graphcheck.fixes.search import search
     from graphcheck.fixes.suggestions import suggest
-    from graphcheck.report import repair as repair_report
     from graphcheck.report import terminal
 
     request = Request(**options)

@@ -27,6 +27,8 @@ DEFAULT_TIMEOUT = 600
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
+    """What `run` or `fix` was asked to do. Making one checks the options."""
+
     words: tuple[str, ...]
     module: bool
     launcher: bool
@@ -129,7 +131,8 @@ class _Heartbeat:
     """Plain lines at growing intervals: the script writes to the same terminal, so a spinner would garble it."""
 
     def __init__(self, *, trains_for_long: bool) -> None:
-        self._due, self._trains_for_long = 8.0, trains_for_long
+        self._due = 8.0
+        self._trains_for_long = trains_for_long
 
     def __call__(self, seconds: float, channel: Channel) -> None:
         if seconds >= self._due:

@@ -27,6 +27,8 @@ class NotApplicable(Exception):
 
 
 class Splice(NamedTuple):
+    """Text in place of a stretch of one file, by character offsets."""
+
     path: str
     start: int
     end: int
@@ -37,7 +39,9 @@ class File(Syntax):
     """The text keeps its own line ends, so that what no splice touches stays as it was, byte for byte."""
 
     def __init__(self, path: str, text: str, encoding: str = "utf-8") -> None:
-        self.path, self.text, self.encoding = path, text, encoding
+        self.path = path
+        self.text = text
+        self.encoding = encoding
         self.lines = io.StringIO(text, newline="").readlines()
         self._starts = [0, *accumulate(map(len, self.lines))]
         self.origins: list[int | None] = list(range(len(self.lines)))  # each line's index in the original, if untouched
@@ -95,7 +99,9 @@ class File(Syntax):
         return self.statements_around(self.node_at(span))[0]
 
     def spliced(self, splices: Iterable[Splice]) -> File:
-        text, position, kept = "", 0, {}
+        text = ""
+        position = 0
+        kept = {}
         ordered = sorted(dict.fromkeys(splices), key=lambda splice: (splice.start, splice.end))
         for _, start, end, new in (*ordered, Splice(self.path, len(self.text), len(self.text), "")):
             if start < position:
@@ -128,7 +134,8 @@ class Sources:
 
     def spliced(self, splices: Iterable[Splice]) -> Sources:
         result = Sources()
-        result.originals, result.edited = self.originals, dict(self.edited)
+        result.originals = self.originals
+        result.edited = dict(self.edited)
         for path, own in groupby(sorted(splices, key=lambda splice: splice.path), lambda splice: splice.path):
             result.edited[path] = self[path].spliced(own)
         return result

@@ -117,7 +117,8 @@ def removed(file: File, block: Sequence[ast.stmt], chosen: Collection[ast.stmt])
                 first = runs.pop()[0]
             runs.append([first, last_line(statement)])
     for first, last in runs:
-        above, below = file.lines[first - 2].strip(), file.lines[last : last + 1]
+        above = file.lines[first - 2].strip()
+        below = file.lines[last : last + 1]
         is_spare = below and not below[0].strip() and (not above or above.endswith(":"))
         splices.append(Splice(file.path, file.line_start(first), file.line_start(last + 1 + bool(is_spare)), ""))
     return splices
@@ -151,7 +152,8 @@ def instead(file: File, statement: ast.stmt, lines: Sequence[str]) -> Splice:
 
 
 def wrapped(file: File, statements: Sequence[ast.stmt], header: str) -> Splice:
-    first, last = statements[0], statements[-1]
+    first = statements[0]
+    last = statements[-1]
     if not (_begins_line(file, first) and _ends_line(file, last)):
         raise NotApplicable
     indent = indent_of(file, first)
@@ -194,12 +196,14 @@ def without_argument(file: File, call: ast.Call, argument: ast.expr | ast.keywor
     arguments: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
     index = arguments.index(argument)
     if arguments[index + 1 :]:
-        start, end = file.start(argument), file.start(arguments[index + 1])
+        start = file.start(argument)
+        end = file.start(arguments[index + 1])
     elif index:
         start = file.text.rindex(",", 0, file.start(argument))
         end = file.end(argument)
     else:
-        start, end = file.text.rindex("(", 0, file.start(argument)) + 1, file.end(call) - 1
+        start = file.text.rindex("(", 0, file.start(argument)) + 1
+        end = file.end(call) - 1
     if "#" in file.text[start:end]:
         raise NotApplicable
     return Splice(file.path, start, end, "")

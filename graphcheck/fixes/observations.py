@@ -26,11 +26,15 @@ class Update(NamedTuple):
 
 
 class Loss(NamedTuple):
+    """The value that one backward started from."""
+
     value: float
 
 
 @dataclass
 class Measurements:
+    """All that the meter saw in one trial, in order."""
+
     updates: list[Update] = field(default_factory=list)
     by_optimizer: dict[Key, list[Update]] = field(default_factory=dict)
     losses: list[float] = field(default_factory=list)
@@ -46,7 +50,8 @@ class Measurements:
 
 
 def distance(expected: Sequence[float], actual: Sequence[float]) -> float:
-    apart, size = math.dist(expected, actual), math.hypot(*expected)
+    apart = math.dist(expected, actual)
+    size = math.hypot(*expected)
     if not apart:
         return 0.0
     return apart / size if size and math.isfinite(apart) else math.inf
@@ -60,7 +65,9 @@ class Comparison:
     """Each method gives the first difference of its kind, in words, or None."""
 
     def __init__(self, expected: Measurements, actual: Measurements, names: dict[int, str]) -> None:
-        self.expected, self.actual, self._names = expected, actual, names
+        self.expected = expected
+        self.actual = actual
+        self._names = names
 
     def _name(self, key: Key) -> str:
         return self._names.get(key[1]) or self.expected.by_optimizer[key][0].label
@@ -85,7 +92,8 @@ class Comparison:
         for number, expected, actual in self._pairs():
             if steps is not None and number > steps:
                 break
-            name, error = self._name(expected.key), distance(expected.gradient, actual.gradient)
+            name = self._name(expected.key)
+            error = distance(expected.gradient, actual.gradient)
             if error == math.inf:
                 return f"{name} gets a gradient at step {number} where it should get none"
             if error > TOLERANCE:

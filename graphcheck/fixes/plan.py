@@ -1,20 +1,24 @@
-"""From conflicts to candidates: which strategies to try for each cause, in which order, and in which combination."""
+"""From conflicts to candidates: the edits for each cause, in the order of its remedies, and their combinations."""
 
 from __future__ import annotations
 
+import importlib
+import pkgutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice, product
+from functools import cache
+from itertools import chain, islice, product, zip_longest
 from typing import NamedTuple, TypeAlias
 
+from graphcheck import debug
 from graphcheck.analysis.overwrites import Conflict
+from graphcheck.analysis.remedies import Remedy
+from graphcheck.fixes import strategies
 from graphcheck.fixes.edits import NotApplicable, Sources
-from graphcheck.fixes.program import Claim, Edit, Program
-from graphcheck.fixes.strategies import clone, detach, move, out_of_place, redo_forward, reorder, snapshot
-from graphcheck.trace import Backward
+from graphcheck.fixes.program import Claim, Edit, Program, grouped
 
-Strategy: TypeAlias = Callable[[Program, Sequence[Conflict]], Edit | Iterable[Edit]]
+Strategy: TypeAlias = Callable[[Program, Sequence[Conflict]], Iterator[Edit]]
 
 _MAX_COMBINATIONS = 4096
 
@@ -28,6 +32,8 @@ class EditChoices(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
+    """A version of the program with some edits made, for the verifier to judge."""
+
     sources: Sources
     edits: tuple[Edit, ...]
 
@@ -50,48 +56,38 @@ class Candidate:
         return Candidate(sources, (*self.edits, *taken))
 
 
-def causes(program: Program) -> list[EditChoices]:
+def choices(program: Program) -> list[EditChoices]:
     def cause_of(conflict: Conflict) -> object:
-        if not conflict.write.optimizer:
-            return conflict.write.site.all_frames[0]
-        return detach.is_carried(program, conflict)
+        return program.advice[conflict].is_carried if conflict.write.optimizer else conflict.write.site.all_frames[0]
 
-    groups = reorder.grouped([c for c in program.conflicts if c.holding != "autocast"], cause_of)
-    return [EditChoices(own, _edits(program, own, _strategies(program, own))) for own in groups]
+    groups = grouped([conflict for conflict in program.conflicts if conflict.holding != "autocast"], cause_of)
+    return [EditChoices(own, _edits(program, own, _remedies(program, own))) for own in groups]
 
 
-def _strategies(program: Program, conflicts: Sequence[Conflict]) -> list[Strategy]:
-    first, read = conflicts[0], conflicts[0].reads[0]
-    if first.write.optimizer and detach.is_carried(program, first):
-        is_spared = not any(map(program.needs_old_values, conflicts))
-        exactly = reorder.reorder if is_spared else move.split_loop
-        return [exactly, detach.without_graph, detach.detach, redo_forward.redo_forward]
-    if first.write.optimizer:
-        exact: list[Strategy] = [move.split_loop, reorder.reorder, reorder.reorder_without_moving, move.swap_updates]
-        return [*exact, redo_forward.redo_forward]
-    if not first.write.seen:
-        return [clone.clone_saved]
-    if read.leaf or (read.name and "." in read.name):  # the write is meant to last
-        return [clone.clone_saved, move.move_write]
-    if read.made_at and read.made_at.span == read.saved_at.span:
-        return [out_of_place.out_of_place, clone.clone_written, clone.clone_saved, move.move_write]
-    outer = first.write.site.frames[1:]
-    if read.made_at or any(isinstance(call, Backward) and call.site.frames == outer for call in program.calls):
-        return [out_of_place.out_of_place, clone.clone_saved, clone.clone_written, move.move_write]
-    # Not an activation: whoever handed it in may count on the write, long after the steps that a trial sees.
-    rebinding: list[Strategy] = [out_of_place.out_of_place, clone.clone_written]
-    return [clone.clone_saved, move.move_write, *(rebinding if clone.writes_own_variable(program, first) else ())]
+def _remedies(program: Program, conflicts: Sequence[Conflict]) -> list[Remedy]:
+    """Every first choice before any second, and what is offered before what is only to be tried."""
+    advice = [program.advice[conflict] for conflict in conflicts]
+    offered = chain.from_iterable(zip_longest(*(each.offered for each in advice)))
+    return [*filter(None, offered), *(remedy for each in advice for remedy in each.to_try)]
 
 
-def _edits(program: Program, conflicts: Sequence[Conflict], strategies: Iterable[Strategy]) -> list[Edit]:
+@cache
+def _strategies_for(remedy: Remedy) -> list[Strategy]:
+    names = (info.name for info in pkgutil.iter_modules(strategies.__path__) if not info.name.startswith("_"))
+    modules = (importlib.import_module(f"{strategies.__name__}.{name}") for name in names)
+    return [module.propose for module in modules if remedy in module.REMEDIES]
+
+
+def _edits(program: Program, conflicts: Sequence[Conflict], remedies: Iterable[Remedy]) -> list[Edit]:
     found: dict[object, Edit] = {}
-    for strategy in strategies:
-        with suppress(NotApplicable):
-            proposed = strategy(program, conflicts)
-            for edit in [proposed] if isinstance(proposed, Edit) else proposed:
+    for propose in dict.fromkeys(strategy for remedy in remedies for strategy in _strategies_for(remedy)):
+        try:
+            for edit in propose(program, conflicts):
                 if edit.splices:
                     program.sources.spliced(edit.splices)  # raises unless the result parses
                     found.setdefault(edit.splices, edit)
+        except NotApplicable as error:
+            debug.swallowed(error, f"{propose.__module__} does not fit")
     return list(found.values())
 
 
@@ -104,7 +100,7 @@ def combinations(found: Sequence[EditChoices]) -> Iterator[tuple[Edit, ...]]:
 
 def last_resort(program: Program) -> list[Edit]:
     """A carried graph is not preserved: it would grow without end."""
-    carried = [c for c in program.conflicts if c.write.optimizer and detach.is_carried(program, c)]
+    carried = [c for c in program.conflicts if program.advice[c].is_carried]
     if any(conflict.backward.built >= conflict.write.clock for conflict in carried):
         return []
-    return _edits(program, program.conflicts, [snapshot.snapshot])
+    return _edits(program, program.conflicts, [Remedy.SNAPSHOT])

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple, TypeVar
 
-from graphcheck import phrases
 from graphcheck.analysis.history import Call
 from graphcheck.analysis.overwrites import Conflict
+from graphcheck.analysis.remedies import Remedy
 from graphcheck.findings import Result
 from graphcheck.fixes.edits import File, NotApplicable, Sources, Splice
-from graphcheck.source import files
-from graphcheck.trace import Backward, Leaves, Optimizer, Site, Step
+from graphcheck.source import files, writes
+from graphcheck.trace import Backward, Leaves, Optimizer, Scope, Site, Step
 
 _Call = TypeVar("_Call", bound=Call)
 
@@ -24,7 +24,9 @@ Claim = Literal["same", "redone", "detached-state", "detached-constant"]
 
 @dataclass(frozen=True)
 class Edit:
-    kind: str  # as in `Fix.kind`
+    """What a strategy proposes for one cause."""
+
+    remedies: tuple[Remedy, ...]  # that it carries out; several, if it repairs several conflicts in different ways
     summary: str
     splices: tuple[Splice, ...]
     claim: Claim = "same"
@@ -49,6 +51,18 @@ class CommonBlock(NamedTuple):
         return self.block[self.block.index(self.first) : self.block.index(self.second) + 1]
 
 
+def grouped(conflicts: Iterable[Conflict], key: Callable[[Conflict], Hashable]) -> list[list[Conflict]]:
+    groups: dict[Hashable, list[Conflict]] = {}
+    for conflict in conflicts:
+        groups.setdefault(key(conflict), []).append(conflict)
+    return list(groups.values())
+
+
+def _is_same(one: str, other: str) -> bool:
+    """A method's `self.state` is its caller's `model.state`."""
+    return one.rpartition(".")[2] == other.rpartition(".")[2]
+
+
 def union(groups: Iterable[Leaves]) -> Leaves:
     return frozenset().union(*groups)
 
@@ -58,26 +72,14 @@ def conflicts_of(result: Result) -> list[Conflict]:
     return sorted(dict.fromkeys(found), key=lambda conflict: (conflict.write.clock, conflict.backward.clock))
 
 
-def writer(conflict: Conflict) -> str:
-    optimizer = conflict.write.optimizer
-    return f"{optimizer.name}.step()" if optimizer else phrases.code(conflict.write.site.span)
-
-
-def written(conflict: Conflict) -> Leaves:
-    optimizer = conflict.write.optimizer
-    return optimizer.parameters if optimizer else frozenset(read.leaf for read in conflict.reads if read.leaf)
-
-
-def uses_new_weights(conflict: Conflict) -> bool:
-    """Whether a forward between the write and the backward reads what was written."""
-    calls = (call for call in (*conflict.between, conflict.backward) if isinstance(call, (Backward, Step)))
-    return any(call.forwarded & written(conflict) for call in calls if call.site != conflict.write.site)
-
-
 class Program:
+    """Answers a strategy's questions about the source and the run. `suggest` and `search` make one."""
+
     def __init__(self, sources: Sources, result: Result) -> None:
-        self.sources, self.result = sources, result
+        self.sources = sources
+        self.result = result
         self.conflicts = conflicts_of(result)
+        self.advice = {conflict: f.advice for f in result.findings if f.advice for conflict in f.conflicts}
 
     @cached_property
     def calls(self) -> list[Call]:
@@ -117,7 +119,31 @@ class Program:
 
     def needs_old_values(self, conflict: Conflict) -> bool:
         """False if the stale ops only lead to gradients that nothing uses."""
-        return bool(union(read.leads_to for read in conflict.reads) & self.applied(conflict.backward))
+        return self.advice[conflict].offered[0] is not Remedy.CONFINE_BACKWARD
+
+    def shares_parameters(self, conflict: Conflict) -> bool:
+        """Whether the hurt backward trains weights that the step has just replaced."""
+        return bool(conflict.write.optimizer and self.applied(conflict.backward) & conflict.written)
+
+    @cached_property
+    def scopes(self) -> list[Scope]:
+        return [scope for call in self.calls if isinstance(call, Backward) for scope in call.scopes]
+
+    def is_scaler_update(self, statement: ast.stmt) -> bool:
+        match statement:
+            case ast.Expr(ast.Call(ast.Attribute(owner, "update"), [], [])):
+                return any(_is_same(ast.unparse(owner), scaler) for scope in self.scopes for scaler in scope.scalers)
+        return False
+
+    def container_of(self, name: str) -> type | None:
+        """`tuple` or `list`, if that is what the variable held at a backward."""
+        held = (item for scope in self.scopes for item in scope.containers.items())
+        return next((kind for expression, kind in held if _is_same(name, expression)), None)
+
+    def written_operand(self, conflict: Conflict) -> tuple[File, ast.expr | None]:
+        span = conflict.write.site.all_frames[0]
+        file = self.sources[span.file]
+        return file, writes.written_operand(file.node_at(span), conflict.write.op)
 
     def stepped_at(self, site: Site) -> set[Optimizer]:
         return {call.optimizer for call in self.calls if isinstance(call, Step) and call.site == site}
@@ -131,6 +157,6 @@ def runs(file: File, statement: ast.stmt, site: Site | None) -> bool:
 
 def forward_sites(conflict: Conflict) -> set[Site]:
     """Where the overwritten weights went into the graph, also in ops that did not have to save them."""
-    layers = (layer for layer in conflict.backward.layers if layer.uses & written(conflict))
+    layers = (layer for layer in conflict.backward.layers if layer.uses & conflict.written)
     early = {layer.site for layer in layers if layer.site and layer.clock < conflict.write.clock}
     return early | {read.saved_at for read in conflict.reads}

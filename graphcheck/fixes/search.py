@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from graphcheck.analysis.overwrites import Conflict
+from graphcheck.analysis.remedies import Remedy
 from graphcheck.findings import Ending, Result
 from graphcheck.fixes import plan
 from graphcheck.fixes.edits import NotApplicable, Sources
 from graphcheck.fixes.observations import Measurements
 from graphcheck.fixes.plan import Candidate
 from graphcheck.fixes.program import Edit, Program
-from graphcheck.fixes.strategies.reorder import shares_parameters
 from graphcheck.fixes.trials import Trial, Trials
 from graphcheck.fixes.verify import Proof, Rejection, Unprovable, Verifier
 from graphcheck.runner.process import Launch
@@ -25,6 +25,8 @@ MAX_ROUNDS = 3
 
 @dataclass
 class Repair:
+    """What `search` found, for `graphcheck fix` to report and apply."""
+
     proofs: list[Proof] = field(default_factory=list)  # a second is another defensible reading
     rejections: list[Rejection] = field(default_factory=list)
     obstacle: str | None = None  # why there is no proof
@@ -39,7 +41,7 @@ def search(
         return Repair(obstacle="only overwrites are repaired automatically")
     if diagnosis.fault or diagnosis.ending is Ending.CRASHED:
         return Repair(obstacle="the run failed for another reason too, so there are no gradients to compare with")
-    if not all(cause.edits for cause in plan.causes(program)) and not plan.last_resort(program):
+    if not all(cause.edits for cause in plan.choices(program)) and not plan.last_resort(program):
         return Repair(obstacle="none of the known edits fits this code")
     with closing(Trials(launch, diagnosis)) as trials:
         searcher = _Search(Verifier(trials, diagnosis, select), say)
@@ -52,9 +54,12 @@ def search(
 
 
 class _Search:
+    """The state of one search: what was tried, and what came of it."""
+
     def __init__(self, verifier: Verifier, say: Callable[[str], None]) -> None:
         self.repair = Repair()
-        self._verifier, self._say = verifier, say
+        self._verifier = verifier
+        self._say = say
         self._tried = 0
         self._shortcut: tuple[Candidate, Trial[Measurements]] | None = None
 
@@ -67,7 +72,7 @@ class _Search:
             self.repair.obstacle = "no candidate passed" if self._tried else "none of the known edits fits this code"
             return
         self.repair.proofs.append(proof)
-        if any(shares_parameters(program, conflict) for conflict in program.conflicts):
+        if any(program.shares_parameters(conflict) for conflict in program.conflicts):
             self._try_other_reading(original, program, proof)
         if self._shortcut:
             candidate, trial = self._shortcut
@@ -76,7 +81,7 @@ class _Search:
 
     def _round(self, base: Candidate, program: Program, number: int) -> Proof | None:
         """Conflicts that only show once others are repaired get a round of their own."""
-        causes = plan.causes(program)
+        causes = plan.choices(program)
         useless: list[Edit] = []
         for edits in plan.combinations(causes) if causes else ():
             if self._tried >= MAX_CANDIDATES:
@@ -127,8 +132,8 @@ class _Search:
         others: Iterable[Sequence[Edit]] = ()
         if first.candidate.claims == {"redone"}:
             others = ([edit] for edit in plan.last_resort(program))
-        elif first.verdict == "exact" and first.candidate.edits[0].kind != "snapshot":
-            others = (c for c in plan.combinations(plan.causes(program)) if any(e.claim == "redone" for e in c))
+        elif first.verdict == "exact" and Remedy.SNAPSHOT not in first.candidate.edits[0].remedies:
+            others = (c for c in plan.combinations(plan.choices(program)) if any(e.claim == "redone" for e in c))
         for edits in islice(others, 1):
             if isinstance(outcome := self._try(original.then(edits)), Proof):
                 self.repair.proofs.append(outcome)

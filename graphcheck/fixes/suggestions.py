@@ -1,43 +1,50 @@
-"""The first candidate for each cause, as the `help:` of its findings."""
+"""Shows the first remedy of each overwrite as a diff, where the run supports one. Nothing is run or proved."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from itertools import pairwise
 
-from graphcheck.findings import DiffLine, Finding, Fix, Result
+from graphcheck import debug
+from graphcheck.findings import DiffLine, Result
 from graphcheck.fixes import plan
 from graphcheck.fixes.edits import Sources
 from graphcheck.fixes.program import Program
 
 
 def suggest(result: Result, *, diffs: bool = True) -> Result:
+    """Which remedies a finding offers, and in which order, stays as it is."""
     if not any(finding.conflicts for finding in result.findings):
         return result
     sources = Sources()
     try:
-        causes = plan.causes(Program(sources, result))
-    except Exception:  # the advice in words still stands, and must reach the user whatever the source is like
+        choices = plan.choices(Program(sources, result))
+    except Exception as error:  # the advice in words still stands, and must reach the user whatever the source is like
+        debug.swallowed(error, "no edit could be planned")
         return result
     findings = list(result.findings)
-    for conflicts, edits in (cause for cause in causes if cause.edits):
-        if any(read.raises and not read.write.seen for conflict in conflicts for read in conflict.reads):
-            continue  # with the writer unknown, an untested edit would be a guess
-        fix = Fix(edits[0].kind, edits[0].summary, _short_diff(sources.spliced(edits[0].splices)) if diffs else ())
-        own = [index for index, finding in enumerate(findings) if set(finding.conflicts) & set(conflicts)]
-        for index in own:
-            is_shown_with_first = findings[index].blame == findings[own[0]].blame
-            findings[index] = _led_by(findings[index], fix if is_shown_with_first else replace(fix, diff=()))
+    for conflicts, edits in choices:
+        cured = {index: finding for index, finding in enumerate(findings) if set(finding.conflicts) & set(conflicts)}
+        advice = {index: finding.advice for index, finding in cured.items() if finding.advice}
+        advised = {each.offered[0] for each in advice.values()}
+        edit = next((edit for edit in edits if advised.issuperset(edit.remedies)), None)
+        if edit is None or not all(each.supports_edit for each in advice.values()):
+            continue
+        edited = sources.spliced(edit.splices)
+        shown = [index for index, each in advice.items() if each.offered[0] in edit.remedies]
+        for index in shown:
+            first, *others = cured[index].fixes
+            first = replace(first, summary=edit.summary, diff=edited.patch() if diffs else None)
+            if diffs and cured[index].blame == cured[shown[0]].blame:  # a terminal shows the lines once
+                first = replace(first, lines=_short_diff(edited))
+            findings[index] = replace(cured[index], fixes=(first, *others))
     return replace(result, findings=tuple(findings))
 
 
 def _short_diff(sources: Sources) -> tuple[DiffLine, ...]:
     """A line that is only inserted or moved needs its neighbours, or nothing would say where it goes."""
-    bare, placed = sources.diff(), sources.diff(context=1)
+    bare = sources.diff()
+    placed = sources.diff(context=1)
     signs = [line.sign for line in placed]
     inserts = any(before == " " and sign == "+" for before, sign in pairwise(signs))
     return placed if inserts else bare
-
-
-def _led_by(finding: Finding, fix: Fix) -> Finding:
-    return replace(finding, fixes=(fix, *(other for other in finding.fixes if other.kind != fix.kind)))

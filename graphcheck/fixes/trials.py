@@ -33,6 +33,8 @@ class _Dropped(Exception):
 
 
 class Trial(Generic[_Outcome]):
+    """One run in the background, which can be waited for or dropped."""
+
     def __init__(self, pool: ThreadPoolExecutor, work: Callable[[threading.Event], _Outcome]) -> None:
         self._dropped = threading.Event()
         self.future: Future[_Outcome] = pool.submit(work, self._dropped)
@@ -46,8 +48,11 @@ class Trial(Generic[_Outcome]):
 
 
 class Trials:
+    """Starts the runs that the verifier asks for, up to two at once."""
+
     def __init__(self, launch: Launch, diagnosis: Result) -> None:
-        self._launch, self._diagnosis = launch, diagnosis
+        self._launch = launch
+        self._diagnosis = diagnosis
         # Two runs at once would fight over a GPU's memory, or over the port of a process group.
         is_alone = os.path.exists("/dev/nvidiactl") or any(finding.ranks for finding in diagnosis.findings)
         self._pool = ThreadPoolExecutor(1 if is_alone else 2)
@@ -88,7 +93,8 @@ class Trials:
 
             with suppress(_Dropped), self._launch_of(sources, orders, follow) as launch, launched(launch) as run_end:
                 log.read(run_end.channel)
-                log.run.finished, log.run.failure = run_end.how == "exited", _failure(run_end)
+                log.run.finished = run_end.how == "exited"
+                log.run.failure = _failure(run_end)
             return log.run
 
         return self._start(work)

@@ -25,6 +25,8 @@ class Unprovable(Exception):
 
 @dataclass(frozen=True)
 class Proof:
+    """A candidate that passed, and what was shown of it."""
+
     candidate: Candidate
     verdict: Literal["exact", "changed"]
     errors: dict[str, float]  # the largest relative error of each optimizer's gradient
@@ -36,14 +38,20 @@ class Proof:
 
 @dataclass(frozen=True)
 class Rejection:
+    """A candidate that failed, and why."""
+
     candidate: Candidate
     reason: str
     diagnosis: Result | None = None  # if conflicts are left
 
 
 class Verifier:
+    """Judges the candidates of `search` against one reference run."""
+
     def __init__(self, trials: Trials, diagnosis: Result, select: Callable[[Result], Result]) -> None:
-        self._trials, self._diagnosis, self._select = trials, diagnosis, select
+        self._trials = trials
+        self._diagnosis = diagnosis
+        self._select = select
         self._reference = trials.measure(Sources(), reference=True)
 
     @cached_property
@@ -90,7 +98,8 @@ class Verifier:
     def verify(self, candidate: Candidate, meanwhile: Callable[[], None] = lambda: None) -> Proof | Rejection:
         """`meanwhile` may start further trials, which then queue behind this candidate's."""
         with ExitStack() as cleanup:
-            plain, lint = self.run_plain(candidate), self._trials.lint(candidate.sources)
+            plain = self.run_plain(candidate)
+            lint = self._trials.lint(candidate.sources)
             cleanup.callback(lint.drop)
             meanwhile()
             failure = plain.result().failure
@@ -130,7 +139,8 @@ class Verifier:
         own, zero_lr, before = (trial.result() for trial in (*trials, self._zero_lr_reference))
         if failure := own.failure or zero_lr.failure or before.failure:
             return f"could not be checked: a control run {_shortened(failure)}"
-        true, held = self._compare(own, plain), self._compare(before, zero_lr)
+        true = self._compare(own, plain)
+        held = self._compare(before, zero_lr)
         if reason := true.gradients() or true.steps():
             return reason
         if candidate.claims == {"redone"}:

@@ -27,7 +27,8 @@ class Brake:
     def __init__(self, history: History, steps: int | None) -> None:
         self._budget = Budget(history, steps)
         self._spent_by: Event | None = None
-        self._thread, self._tracer = threading.get_ident(), sys.gettrace()
+        self._thread = threading.get_ident()
+        self._tracer = sys.gettrace()
         self.stopped_at: Event | None = None
 
     def __enter__(self) -> None:
@@ -40,7 +41,8 @@ class Brake:
         return kind is _Stop
 
     def after_event(self, event: Event) -> None:
-        can_stop, last = self._budget.can_stop(event), self._spent_by
+        can_stop = self._budget.can_stop(event)
+        last = self._spent_by
         if last is None:
             self._spent_by = event if can_stop and self._budget.is_spent() else None
         elif threading.get_ident() == self._thread and _begins_another_round(event, last):
@@ -59,7 +61,8 @@ class Brake:
         sys.settrace(lambda *_: None)
         frame: FrameType | None = sys._getframe(1)
         while frame and frame is not self._outside:
-            frame.f_trace, frame = on_line, frame.f_back
+            frame.f_trace = on_line
+            frame = frame.f_back
 
 
 def _begins_another_round(event: Event, last: Event) -> bool:

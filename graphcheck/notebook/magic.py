@@ -31,6 +31,8 @@ def load_ipython_extension(shell: Any) -> None:
 
 
 class _Magic:
+    """`%%graphcheck` for one shell. It remembers each cell as it was typed, to number its lines."""
+
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         self._typed = ""
@@ -80,7 +82,8 @@ class _Magic:
 
     def _compile(self, cell: str) -> Callable[[], object]:
         """As IPython would, but with the line numbers of the editor, which counts the magic's own line."""
-        shell, typed = self._shell, self._typed
+        shell = self._shell
+        typed = self._typed
         above = typed[: len(typed) - len(typed.lstrip())].count("\n") if typed.lstrip().startswith("%%") else 0
         text = shell.transform_cell("#\n" * above + "# %%graphcheck\n" + textwrap.dedent(cell))
         file = shell.compile.cache(text, shell.displayhook.prompt_count, raw_code=text)
@@ -98,6 +101,8 @@ class _Magic:
 
 
 class _Parser(argparse.ArgumentParser):
+    """Reports bad options as IPython does, without ending the kernel."""
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}\n{self.format_usage()}")
 

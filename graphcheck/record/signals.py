@@ -35,7 +35,8 @@ def cannot_raise(function: _Function) -> _Function:
 
 
 def install(undo: ExitStack) -> None:
-    set_handler, get_handler = _signal.signal, _signal.getsignal
+    set_handler = _signal.signal
+    get_handler = _signal.getsignal
 
     def convert_handlers(convert: Callable[[Any], Any]) -> None:
         if threading.current_thread() is threading.main_thread():
@@ -58,6 +59,8 @@ def is_from_handler(error: BaseException) -> bool:
 
 
 class _Shielded:
+    """Is installed in place of each handler of the program's."""
+
     def __init__(self, handler: Callable[[int, FrameType | None], object]) -> None:
         self.handler = handler
         self._waiting: _Profiler | None = None

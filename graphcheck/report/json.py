@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from graphcheck.findings import Ending, Finding, Result
+from graphcheck.report import summary
 from graphcheck.source import files
 from graphcheck.trace import Span
 
@@ -29,7 +30,7 @@ def document(result: Result) -> dict[str, Any]:
         "steps": result.steps,
         "findings": [_finding(finding) for finding in result.findings],
         "suppressed": len(result.suppressed),
-        "remarks": list(result.remarks),
+        "remarks": summary.remarks(result),
     }
 
 
@@ -55,7 +56,7 @@ def _finding(finding: Finding) -> dict[str, Any]:
             }
             for tensor in finding.tensors
         ],
-        "fixes": [{"kind": fix.kind, "summary": fix.summary} for fix in finding.fixes],
+        "fixes": [{"kind": fix.kind, "summary": fix.summary, "diff": fix.diff} for fix in finding.fixes],
         "ranks": list(finding.ranks),
     }
 

@@ -70,7 +70,7 @@ def _result(finding: Finding) -> dict[str, Any]:
     if finding.retained_at:
         related.append((finding.retained_at, "keeps the graph alive"))
     notes = [f"note: {note}" for note in finding.notes]
-    helps = [f"help: {fix.summary}" for fix in finding.fixes]
+    helps = [summary.help_line(fix) for fix in finding.fixes]
     return {
         "ruleId": finding.rule,
         "ruleIndex": list(rules.all_rules()).index(finding.rule),

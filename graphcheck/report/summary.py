@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections import Counter
 
 from graphcheck import phrases
-from graphcheck.findings import Ending, Result
+from graphcheck.findings import Ending, Fix, Result
+
+UNTESTED = "the suggested edit is untested; `graphcheck fix` looks for a repair and proves it"
 
 _MAX_OPTIMIZERS = 6
 _ENDINGS = {
@@ -57,4 +59,14 @@ def caveats(result: Result) -> list[str]:
         raising = sum(not finding.silent for finding in result.suppressed)
         crash = f"; {raising} of them would still crash under plain Python" if raising else ""
         lines.append(f"{phrases.plural(len(result.suppressed), 'finding')} suppressed{crash}")
-    return [*lines, *result.remarks]
+    return [*lines, *remarks(result)]
+
+
+def remarks(result: Result) -> list[str]:
+    has_diff = any(fix.diff for finding in result.findings for fix in finding.fixes)
+    return [*result.remarks, *[UNTESTED] * has_diff]
+
+
+def help_line(fix: Fix) -> str:
+    """For a report that has no room for the diff."""
+    return f"help: {fix.summary}" + (" (untested)" if fix.diff else "")

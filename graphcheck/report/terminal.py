@@ -58,7 +58,10 @@ def findings(found: Sequence[Finding]) -> Iterator[Text]:
 
 
 def diagnosis(found: Sequence[Finding]) -> Iterator[Text]:
+    """The findings alone, for a note on PyTorch's error."""
     yield from findings(found)
+    if any(fix.diff for finding in found for fix in finding.fixes):
+        yield line(("note", "bold"), f": {summary.UNTESTED}")
 
 
 def by_cause(found: Sequence[Finding]) -> list[list[Finding]]:
@@ -70,12 +73,13 @@ def by_cause(found: Sequence[Finding]) -> list[list[Finding]]:
 
 
 def _block(together: list[Finding]) -> Iterator[Text]:
-    first, style = together[0], _STYLES[together[0].severity]
+    first = together[0]
+    style = _STYLES[together[0].severity]
     labels = list(
         {(label.span, label.number or label.text): label for f in reversed(together) for label in f.labels}.values()
     )
     fixes = list(dict.fromkeys([*(f.fixes[0] for f in together if f.fixes), *first.fixes[1:]]))
-    numbers = [label.span.line for label in labels] + [edit.line or 0 for fix in fixes for edit in fix.diff]
+    numbers = [label.span.line for label in labels] + [edit.line or 0 for fix in fixes for edit in fix.lines]
     width = max(2, len(str(max(numbers, default=0))))
 
     also = f" (and {phrases.plural(len(together) - 1, 'more backward call')})" if together[1:] and first.use else ""
@@ -95,7 +99,7 @@ def _block(together: list[Finding]) -> Iterator[Text]:
     for fix in fixes:
         is_alternative = fix in first.fixes[1:]
         yield line(("  or" if is_alternative else "help", "bold green"), f": {fix.summary}")
-        yield from diff(fix.diff, width, first.blame.file)
+        yield from diff(fix.lines, width, first.blame.file)
 
 
 def _location(span: Span) -> str:
@@ -112,7 +116,8 @@ def _shown(text: str) -> str:
 
 
 def _excerpt(labels: list[Label], width: int, style: str) -> Iterator[Text]:
-    empty, previous = f"{'':{width}} |", None
+    empty = f"{'':{width}} |"
+    previous = None
     yield line((empty, _GUTTER))
     for number, on_line in groupby(labels, lambda label: label.span.line):
         marks = list(on_line)

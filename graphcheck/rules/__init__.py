@@ -8,7 +8,7 @@ import pkgutil
 from collections.abc import Callable
 from functools import cache
 
-from graphcheck.analysis import Analysis
+from graphcheck.analysis.analysis import Analysis
 from graphcheck.errors import GraphcheckError
 from graphcheck.findings import Finding
 from graphcheck.rules._rule import Rule

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from textwrap import dedent
 
 from graphcheck import phrases
-from graphcheck.analysis import Analysis
+from graphcheck.analysis.analysis import Analysis
 from graphcheck.findings import Finding, Label, Severity, Tensor
 from graphcheck.source import files
 from graphcheck.trace import Leaf, Site
@@ -17,6 +17,8 @@ _IMPORTS = "import torch\nfrom torch import nn\n"
 
 @dataclass(frozen=True, kw_only=True)
 class Rule:
+    """A check, and its page in the manual. Each rule's file defines one."""
+
     name: str
     check: Callable[[Analysis], Iterable[Finding]]
     summary: str

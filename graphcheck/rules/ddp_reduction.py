@@ -3,7 +3,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from graphcheck import phrases
-from graphcheck.analysis import Analysis
+from graphcheck.analysis.analysis import Analysis
 from graphcheck.findings import Finding, Fix, Label
 from graphcheck.rules._rule import Rule, tensors
 from graphcheck.trace import FailedReduction
@@ -58,7 +58,8 @@ def _never_marked(event: FailedReduction, names: str) -> tuple[str, list[str], l
 
 
 def _marked_twice(event: FailedReduction, names: str) -> tuple[str, list[str], list[Fix]]:
-    notes, fixes = [], []
+    notes = []
+    fixes = []
     if event.reentrant:
         notes.append("a reentrant checkpoint runs a backward of its own, which DDP cannot foresee")
         fixes.append(Fix("non-reentrant", "pass use_reentrant=False to checkpoint"))

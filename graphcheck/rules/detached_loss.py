@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator
 
 from graphcheck import phrases
-from graphcheck.analysis import Analysis
+from graphcheck.analysis.analysis import Analysis
 from graphcheck.findings import Finding, Fix, Label
 from graphcheck.rules import _cuts
 from graphcheck.rules._rule import BACKWARD, Rule, labels, tensors
@@ -18,7 +18,8 @@ def check(analysis: Analysis) -> Iterator[Finding]:
     event = analysis.history.last_refusal(NoGraph)
     if event is None:
         return
-    backward, loss = event.backward, phrases.loss(event.backward.site)
+    backward = event.backward
+    loss = phrases.loss(event.backward.site)
     wanted = event.unused or backward.inputs or analysis.ledger.owned
     causes = _causes(_cuts.reaching(backward), wanted)
     if (switch := event.switched_off_at) and isinstance(files.statement_at(switch.span), ast.Expr):
@@ -30,7 +31,8 @@ def check(analysis: Analysis) -> Iterator[Finding]:
         if event.unused is not None
         else f"{loss}.requires_grad_() would make the error go away, and train nothing"
     )
-    marks, notes = [], [wrong_fix]
+    marks = []
+    notes = [wrong_fix]
     if causes:
         blame = _cuts.blamed(causes[0])
         message = f"{loss} {problem}, because of {phrases.code(blame.span)}"
@@ -43,7 +45,8 @@ def check(analysis: Analysis) -> Iterator[Finding]:
             notes.append("each of these cuts lies on a way to the loss; one of them may be meant, as for a target")
         fixes = [_cuts.advice(cut) for cut in causes[:_MAX_SHOWN]]
     else:
-        blame, message = backward.site, f"{loss} {problem}, and graphcheck cannot tell which line is the cause"
+        blame = backward.site
+        message = f"{loss} {problem}, and graphcheck cannot tell which line is the cause"
         candidates = {cut.site.span: cut for cut in backward.escapes if cut.site and cut.leaves}
         marks += [Label(span, "candidate: a value leaves PyTorch here") for span in list(candidates)[-_MAX_SHOWN:]]
         marks += labels(backward.site, "finds no way back", primary=True, calls=BACKWARD)

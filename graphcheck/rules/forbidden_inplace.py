@@ -3,11 +3,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from graphcheck import phrases
-from graphcheck.analysis import Analysis
+from graphcheck.analysis.analysis import Analysis
 from graphcheck.findings import Finding, Fix, Label, Tensor
+from graphcheck.rules._advice import out_of_place
 from graphcheck.rules._rule import Rule, labels
-from graphcheck.rules._writes import out_of_place
-from graphcheck.source import files
+from graphcheck.source import writes
 from graphcheck.trace import RefusedWrite, Unwritable
 
 # What the target is, and what its origin did.
@@ -28,7 +28,7 @@ def check(analysis: Analysis) -> Iterator[Finding]:
     kind, origin = _WORDS[event.target]
     if event.leaf and event.made_by:
         origin = "makes that view"
-    target = files.written_name(event.site.library or event.site.span) or event.name or "its target"
+    target = writes.written_name(event.site.library or event.site.span) or event.name or "its target"
     fixes = [Fix("clone", f"clone {target} first, and write into the clone")]
     if rewritten := out_of_place(event.site, event.op):
         fixes.insert(0, Fix("out-of-place", rewritten))

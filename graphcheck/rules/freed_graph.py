@@ -3,7 +3,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from graphcheck import phrases
-from graphcheck.analysis import Analysis
+from graphcheck.analysis.analysis import Analysis
 from graphcheck.findings import Finding, Fix, Label
 from graphcheck.rules._rule import BACKWARD, Rule, labels
 from graphcheck.torch_api.messages import FREED_GRAPH
@@ -16,8 +16,11 @@ def check(analysis: Analysis) -> Iterator[Finding]:
 
 
 def _finding(event: FreedGraph, step: Step | None) -> Finding:
-    backward, freer, entered = event.backward, event.freed_by, event.entered_at
-    needing, notes = phrases.backward(backward.site), []
+    backward = event.backward
+    freer = event.freed_by
+    entered = event.entered_at
+    needing = phrases.backward(backward.site)
+    notes = []
     value = phrases.code(entered.span) if entered else "a tensor"
     forward = phrases.line(entered.span, backward.site.span) if entered else "that forward"
     if step:
@@ -26,11 +29,13 @@ def _finding(event: FreedGraph, step: Step | None) -> Finding:
         )
 
     if freer is None or entered is None:
-        blame, message = backward.site, f"{needing} runs through a graph that has been freed"
+        blame = backward.site
+        message = f"{needing} runs through a graph that has been freed"
         marks = labels(backward.site, "needs tensors that a backward before the watch has freed", primary=True)
         fixes = [Fix("redo-forward", "compute the loss afresh for each backward")]
     elif freer is backward:
-        blame, message = entered, f"reentrant checkpoints share {value}, and the first to run backward frees its graph"
+        blame = entered
+        message = f"reentrant checkpoints share {value}, and the first to run backward frees its graph"
         marks = labels(
             entered, "is used inside several checkpoints without being their argument", number=1, primary=True
         )
@@ -38,7 +43,8 @@ def _finding(event: FreedGraph, step: Step | None) -> Finding:
         notes = [f"a detach would stop the error, and with it the training of {phrases.networks(event.leads_to)}"]
         fixes = [Fix("non-reentrant", "pass use_reentrant=False to checkpoint, or pass this tensor as an argument")]
     elif freer.site == backward.site:
-        blame, message = entered, f"{value} is carried into a later iteration, whose backward finds its graph freed"
+        blame = entered
+        message = f"{value} is carried into a later iteration, whose backward finds its graph freed"
         marks = labels(entered, "computed in an earlier iteration, and kept with its graph", number=1, primary=True)
         marks += labels(backward.site, "frees that graph, then needs it again next time", number=2, calls=BACKWARD)
         fixes = [
@@ -54,7 +60,8 @@ def _finding(event: FreedGraph, step: Step | None) -> Finding:
             fixes.reverse()
     else:
         first = phrases.backward(freer.site)
-        blame, message = freer.site, f"{first} frees a graph that {needing} still needs"
+        blame = freer.site
+        message = f"{first} frees a graph that {needing} still needs"
         marks = [Label(entered.parting_from(freer.site), "both losses depend on this", number=1)]
         marks += labels(
             freer.site, "frees its saved tensors", number=2, primary=True, calls=BACKWARD, apart_from=backward.site

@@ -3,7 +3,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from graphcheck import phrases
-from graphcheck.analysis import Analysis
+from graphcheck.analysis.analysis import Analysis
 from graphcheck.findings import Finding, Fix
 from graphcheck.rules._rule import BACKWARD, CLEAR, STEP, Rule, labels, tensors
 
@@ -11,7 +11,8 @@ from graphcheck.rules._rule import BACKWARD, CLEAR, STEP, Rule, labels, tensors
 def check(analysis: Analysis) -> Iterator[Finding]:
     for counted in analysis.ledger.discards.values():
         clear, backward, leaves, step, total = counted.first
-        name, steps = step.optimizer.name, analysis.history.steps[step.optimizer.name]
+        name = step.optimizer.name
+        steps = analysis.history.steps[step.optimizer.name]
         # Once is a warm-up or a sanity check, and now and then is the odd end of an epoch.
         habitual = counted.count >= 2 and counted.count * 2 >= steps
         if not (habitual or (total and counted.count == steps)):

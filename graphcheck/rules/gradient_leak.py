@@ -3,7 +3,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from graphcheck import phrases
-from graphcheck.analysis import Analysis
+from graphcheck.analysis.analysis import Analysis
 from graphcheck.analysis.ledger import Ledger, MixedGradient
 from graphcheck.findings import Finding, Fix, Severity
 from graphcheck.rules._rule import BACKWARD, STEP, Rule, labels, tensors
@@ -23,7 +23,8 @@ def check(analysis: Analysis) -> Iterator[Finding]:
 def _judge(ledger: Ledger, mix: MixedGradient, count: int) -> Finding | None:
     optimizer = mix.step.optimizer
     for owner in ledger.appliers(mix.foreign.site):
-        theirs, ours = owner.parameters - optimizer.parameters, mix.leaves - owner.parameters
+        theirs = owner.parameters - optimizer.parameters
+        ours = mix.leaves - owner.parameters
         if not (_lies_behind(theirs, ours, mix.foreign) or _lies_behind(ours, theirs, mix.intended)):
             continue
         steps = [step for step in mix.foreign_applied if step.optimizer is owner and step.clock < mix.intended.clock]
@@ -41,8 +42,11 @@ def _lies_behind(earlier: Leaves, later: Leaves, backward: Backward) -> bool:
 
 
 def _finding(mix: MixedGradient, count: int, severity: Severity, leaves: Leaves, owner: Optimizer | None) -> Finding:
-    foreign, intended, optimizer = mix.foreign, mix.intended, mix.step.optimizer
-    loss, networks = phrases.loss(foreign.site), phrases.networks(leaves)
+    foreign = mix.foreign
+    intended = mix.intended
+    optimizer = mix.step.optimizer
+    loss = phrases.loss(foreign.site)
+    networks = phrases.networks(leaves)
     if owner:
         purpose = f"is for {owner.name}"
         fixes = [

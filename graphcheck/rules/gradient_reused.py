@@ -3,7 +3,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from graphcheck import phrases
-from graphcheck.analysis import Analysis
+from graphcheck.analysis.analysis import Analysis
 from graphcheck.findings import Finding, Fix
 from graphcheck.rules._rule import BACKWARD, STEP, Rule, labels, tensors
 
@@ -11,7 +11,8 @@ from graphcheck.rules._rule import BACKWARD, STEP, Rule, labels, tensors
 def check(analysis: Analysis) -> Iterator[Finding]:
     for counted in analysis.ledger.reuses.values():
         step, backward, leaves, backward_between = counted.first
-        name, networks = step.optimizer.name, phrases.networks(leaves)
+        name = step.optimizer.name
+        networks = phrases.networks(leaves)
         yield Finding(
             rule=RULE.name,
             severity="error" if backward_between else "warning",

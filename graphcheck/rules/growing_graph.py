@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator
 
 from graphcheck import phrases
-from graphcheck.analysis import Analysis
+from graphcheck.analysis.analysis import Analysis
 from graphcheck.findings import Finding, Fix, Label
 from graphcheck.rules._rule import Rule
 from graphcheck.source import files
@@ -12,7 +12,8 @@ from graphcheck.trace import Holder, Span
 
 
 def check(analysis: Analysis) -> Iterator[Finding]:
-    lifetimes, holder = analysis.lifetimes, analysis.lifetimes.holder
+    lifetimes = analysis.lifetimes
+    holder = analysis.lifetimes.holder
     # A state that is carried into the next backward grows too, but that finding says more.
     if not lifetimes.gain or holder is None or any(c.repeats for c in analysis.overwrites.conflicts.values()):
         return

@@ -3,7 +3,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from graphcheck import phrases
-from graphcheck.analysis import Analysis
+from graphcheck.analysis.analysis import Analysis
 from graphcheck.analysis.ledger import Switch
 from graphcheck.findings import Finding, Fix
 from graphcheck.rules._rule import BACKWARD, STEP, Rule, labels, tensors
@@ -19,7 +19,8 @@ def check(analysis: Analysis) -> Iterator[Finding]:
             groups.setdefault(key, (switch, counted.count, set()))[2].add(leaf)
 
     for (backward, set_at, step), count, leaves in groups.values():
-        blame, networks = set_at or backward.site, phrases.networks(leaves)
+        blame = set_at or backward.site
+        networks = phrases.networks(leaves)
         yield Finding(
             rule=RULE.name,
             severity="error",

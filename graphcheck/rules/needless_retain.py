@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from graphcheck import phrases
-from graphcheck.analysis import Analysis
+from graphcheck.analysis.analysis import Analysis
 from graphcheck.findings import Finding, Fix
 from graphcheck.rules._rule import BACKWARD, Rule, labels
 
@@ -13,7 +13,8 @@ def check(analysis: Analysis) -> Iterator[Finding]:
     # By line, not by call: a helper's flag is needed if any of its callers needs it.
     lifetimes = analysis.lifetimes
     needed = {(site.span, site.library) for site in lifetimes.retention_used}
-    runs, sites = Counter[object](), {}
+    runs = Counter[object]()
+    sites = {}
     for site, count in lifetimes.retains.items():
         runs[site.span, site.library] += count
         sites[site.span, site.library] = site

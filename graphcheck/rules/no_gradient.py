@@ -3,7 +3,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from graphcheck import phrases
-from graphcheck.analysis import Analysis
+from graphcheck.analysis.analysis import Analysis
 from graphcheck.analysis.ledger import Account, Ledger
 from graphcheck.findings import Finding, Fix, Label, Severity
 from graphcheck.rules import _cuts
@@ -12,9 +12,11 @@ from graphcheck.trace import Backward, GraphCut, Leaves, Site
 
 
 def check(analysis: Analysis) -> Iterator[Finding]:
-    ledger, named = analysis.ledger, set()
+    ledger = analysis.ledger
+    named = set()
     for account in ledger.accounts.values():
-        step, optimizer = account.last_step, account.optimizer
+        step = account.last_step
+        optimizer = account.optimizer
         if step is None or account.steps < 2 or optimizer.sharded or optimizer.name in named:
             continue
         # If all that it holds is frozen, that is a cause only where the gradient goes to no optimizer at all.
@@ -36,7 +38,8 @@ def _judge(ledger: Ledger, account: Account, starved: Leaves, *, whole: bool) ->
                 return _cut_off(account, cut._replace(leaves=cut.leaves & starved), backward)
     if not whole:
         return None
-    name, step = account.optimizer.name, account.last_step
+    name = account.optimizer.name
+    step = account.last_step
     if unoptimized := _only_receivers(ledger):
         blame = account.optimizer.created or step.site
         marks = [Label(blame.span, "takes parameters that get no gradient", primary=True)]
@@ -70,7 +73,8 @@ def _only_receivers(ledger: Ledger) -> Leaves:
 
 def _cut_off(account: Account, cut: GraphCut, backward: Backward) -> Finding:
     assert account.last_step is not None
-    blame, name = _cuts.blamed(cut), account.optimizer.name
+    blame = _cuts.blamed(cut)
+    name = account.optimizer.name
     marks = labels(blame, f"{_cuts.effect(cut)}", number=1, primary=True, calls=(cut.kind,))
     marks += labels(backward.site, "stops at that cut", number=2, calls=BACKWARD)
     marks += labels(account.last_step.site, "has no gradient for them", number=3, calls=STEP)

@@ -3,7 +3,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from graphcheck import phrases
-from graphcheck.analysis import Analysis
+from graphcheck.analysis.analysis import Analysis
 from graphcheck.findings import Finding, Fix, Severity
 from graphcheck.rules._rule import BACKWARD, STEP, Rule, labels, tensors
 from graphcheck.trace import Backward, Leaves, Site, Step

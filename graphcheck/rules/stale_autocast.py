@@ -2,29 +2,22 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from graphcheck.analysis import Analysis
-from graphcheck.findings import Finding, Fix
-from graphcheck.rules._conflicts import cases
+from graphcheck.analysis.analysis import Analysis
+from graphcheck.findings import Finding
 from graphcheck.rules._rule import Rule
+from graphcheck.rules._stale_tensors import stories
 
 
 def check(analysis: Analysis) -> Iterator[Finding]:
-    for case in cases(analysis, lambda conflict: conflict.holding == "autocast"):
-        yield case.finding(
+    for story in stories(analysis, lambda conflict: conflict.holding == "autocast"):
+        yield story.finding(
             RULE.name,
-            f"{case.writing} runs inside an autocast block, so later forwards still use the old weights",
-            saves=f"uses autocast's cached copy of {case.subject}",
-            writes=f"updates it{case.others}, but not the copy",
+            f"{story.writing} runs inside an autocast block, so later forwards still use the old weights",
+            saves=f"uses autocast's cached copy of {story.subject}",
+            writes=f"updates it{story.others}, but not the copy",
             needs="gives the gradient at the old weights",
-            notes=[
-                "PyTorch will not raise here, and the gradient is wrong: the cache lasts until the outermost block ends"
-            ],
-            fixes=[
-                Fix(
-                    "narrow-autocast",
-                    "put only the forward and the loss under autocast, with the backward and the step outside it",
-                )
-            ],
+            note="PyTorch will not raise here, and the gradient is wrong: "
+            "the cache lasts until the outermost block ends",
         )
 
 

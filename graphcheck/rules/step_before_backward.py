@@ -2,76 +2,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from graphcheck import phrases
-from graphcheck.analysis import Analysis
-from graphcheck.findings import Finding, Fix
-from graphcheck.rules._conflicts import Case, cases
+from graphcheck.analysis.analysis import Analysis
+from graphcheck.findings import Finding
 from graphcheck.rules._rule import Rule
+from graphcheck.rules._stale_tensors import stories
 from graphcheck.torch_api.messages import VERSION_ERROR
-from graphcheck.trace import Backward, Leaves, Step
 
 
 def check(analysis: Analysis) -> Iterator[Finding]:
-    for case in cases(analysis, lambda conflict: conflict.holding == "saved" and bool(conflict.write.optimizer)):
-        notes, fixes = advise(case)
-        yield case.overwrite(
-            RULE.name, f"{case.writing} overwrites weights that {case.needing} still needs", notes, fixes
-        )
-
-
-def advise(case: Case) -> tuple[list[str], list[Fix]]:
-    conflict, backward, optimizer = case.conflicts[0], case.backward, case.write.optimizer
-    assert optimizer is not None
-    loss, stepped = phrases.loss(backward.site), phrases.networks(optimizer.parameters)
-    forward = phrases.line(case.first.saved_at.parting_from(case.write.site), case.write.site.span)
-    redo = Fix(
-        "redo-forward", f"run the forward of {forward} again after {case.writing}, so that {loss} uses the new weights"
-    )
-    shared = case.wanted & optimizer.parameters & backward.reaches
-    stale_paths: Leaves = frozenset().union(*(read.leads_to for c in case.conflicts for read in c.reads))
-    inputs = phrases.inputs_argument(case.wanted, backward)
-
-    if conflict.repeats and shared:
-        if not backward.forwarded:
-            return [f"the forward of {forward} runs once, but is used after every step"], [redo]
-        return ["a clone does not help: it keeps the link to the old graph"], [
-            Fix(
-                "detach",
-                f"detach what {forward} hands on to later iterations (each member, if it is a "
-                "tuple), and drop retain_graph=True",
-            )
-        ]
-    if (earlier := case.first.retained_by) and earlier.site.span in case.write.site.frames[1:]:
-        return ["this step runs from a hook, inside the earlier backward"], [
-            Fix(
-                "reorder",
-                "add the losses up and call backward once, or step after the last backward instead of in a hook",
-            )
-        ]
-    if backward.accumulates and not stale_paths & case.wanted:
-        return [f"the overwritten weights only matter for gradients that {loss} is not run for"], [
-            Fix("inputs", f"keep {loss} to its own parameters: pass {inputs} to its backward")
-        ]
-
-    later = (*conflict.between, backward)
-    uses_new_weights = any(c.forwarded & optimizer.parameters for c in later if isinstance(c, (Backward, Step)))
-    if uses_new_weights:
-        return [f"moving the step would also change the forward of {stepped} that now follows it"], [redo]
-    if not backward.accumulates:
-        return [], [Fix("reorder", f"move {case.writing} after {case.needing}"), redo]
-    steps_again = any(isinstance(call, Step) and call.optimizer is optimizer for call in conflict.between)
-    if shared or steps_again:
-        early = (
-            f"take the gradient of {loss} with torch.autograd.grad before {case.writing}, and assign "
-            "it to .grad where its backward is now"
-        )
-        reason = f"both losses train {phrases.networks(shared)}" if shared else f"{optimizer.name} steps again first"
-        trap = f"{reason}, so moving the step would mix two gradients, or lose one to zero_grad()"
-        return [trap], [Fix("early-gradient", early), redo]
-    confined = backward.inputs is not None
-    notes = [] if confined else [f"moving the step alone would add the gradient of {loss} to {stepped}"]
-    own = "" if confined else f", and keep {loss} to its own parameters with {inputs}"
-    return notes, [Fix("reorder", f"move {case.writing} after the last backward that needs its weights{own}"), redo]
+    for story in stories(analysis, lambda conflict: conflict.holding == "saved" and bool(conflict.write.optimizer)):
+        yield story.overwrite(RULE.name, f"{story.writing} overwrites weights that {story.needing} still needs")
 
 
 RULE = Rule(

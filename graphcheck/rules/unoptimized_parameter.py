@@ -3,7 +3,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from graphcheck import phrases
-from graphcheck.analysis import Analysis
+from graphcheck.analysis.analysis import Analysis
 from graphcheck.findings import Finding, Fix, Label
 from graphcheck.rules._rule import Rule, tensors
 from graphcheck.trace import Leaf, Optimizer
@@ -20,7 +20,8 @@ def check(analysis: Analysis) -> Iterator[Finding]:
             groups.setdefault((appliers[0], leaf.training), set()).add(leaf)
 
     for (optimizer, training), leaves in groups.items():
-        step, networks = ledger.accounts[optimizer].last_step, phrases.networks(leaves)
+        step = ledger.accounts[optimizer].last_step
+        networks = phrases.networks(leaves)
         assert step is not None
         blame = optimizer.created or step.site
         add = Fix(

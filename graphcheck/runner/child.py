@@ -63,7 +63,9 @@ class Once:
     """Tells the parent of something, the first time it happens."""
 
     def __init__(self, channel: Channel, kind: str) -> None:
-        self._channel, self._kind, self._sent = channel, kind, False
+        self._channel = channel
+        self._kind = kind
+        self._sent = False
 
     def __call__(self) -> None:
         if not self._sent:

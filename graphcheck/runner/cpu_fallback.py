@@ -125,7 +125,8 @@ def _patch_tensors() -> None:
 
     # These never call the originals, so nothing compares them with those.
     for method in (cuda, pin_memory, record_stream):
-        method.__module__, method.__qualname__ = "torch", f"Tensor.{method.__name__}"
+        method.__module__ = "torch"
+        method.__qualname__ = f"Tensor.{method.__name__}"
         setattr(torch.Tensor, method.__name__, method)
     torch.UntypedStorage.cuda = cuda  # type: ignore[method-assign]
     for kind in _TENSOR_TYPES:
@@ -150,13 +151,15 @@ def _patch_loading() -> None:
 
 def _patch_autocast() -> None:
     autocast: Any = torch.autocast
-    original_init, original_enter = autocast.__init__, autocast.__enter__
+    original_init = autocast.__init__
+    original_enter = autocast.__enter__
     in_use = False
 
     def init(self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
         self._asked_for_cuda = isinstance(device_type, str) and device_type.partition(":")[0] == "cuda"
         if self._asked_for_cuda:
-            device_type, dtype = "cpu", dtype or torch.get_autocast_dtype("cuda")
+            device_type = "cpu"
+            dtype = dtype or torch.get_autocast_dtype("cuda")
         original_init(self, device_type, dtype, *args, **kwargs)
 
     def enter(self: Any) -> Any:

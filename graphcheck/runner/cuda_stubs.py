@@ -47,6 +47,8 @@ class CudaEvent:
 
 
 class CudaStream:
+    """All work is in one queue that is always empty."""
+
     device = torch.device("cpu")
     cuda_stream = 0
 

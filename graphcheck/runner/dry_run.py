@@ -99,7 +99,8 @@ def _remarks(run_end: EndedRun, launch: Launch) -> list[str]:
 def _protection_remarks(protection: Protection, command: Sequence[str]) -> list[str]:
     written = set(protection.held_back)
     outermost = [files.shown_path(path) for path in protection.held_back if os.path.dirname(path) not in written]
-    paths, level = phrases.listed(sorted(outermost, key=os.path.isabs)), _level(protection)
+    paths = phrases.listed(sorted(outermost, key=os.path.isabs))
+    level = _level(protection)
     remarks = [f"held back writes to {paths} ({level})" if paths else f"no writes to hold back ({level})"]
     programs = [] if commands.is_python(command[0]) else [os.path.basename(command[0])]
     programs += [ran.line.split()[0] for ran in protection.commands]

@@ -21,8 +21,11 @@ def when_imported(name: str, callback: Callback) -> None:
 
 
 class _Finder:
+    """Finds nothing itself: it gives the module that it waits for our loader."""
+
     def __init__(self, name: str, callback: Callback) -> None:
-        self.name, self.callback = name, callback
+        self.name = name
+        self.callback = callback
         self.searching = False
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
@@ -40,8 +43,11 @@ class _Finder:
 
 
 class _Loader:
+    """Runs the module with its own loader, and then the callback."""
+
     def __init__(self, loader: Any, finder: _Finder) -> None:
-        self._loader, self._finder = loader, finder
+        self._loader = loader
+        self._finder = finder
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)

@@ -17,7 +17,7 @@ from pathlib import Path
 from graphcheck.errors import GraphcheckError
 from graphcheck.runner import scratch
 from graphcheck.runner.channel import Channel
-from graphcheck.runner.helpers import helper_command
+from graphcheck.runner.helper_command import helper_command
 
 _TREE_HAS_ENDED = b"ended"
 

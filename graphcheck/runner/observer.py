@@ -28,9 +28,10 @@ from graphcheck.trace import (
 )
 
 # A process can be killed at any moment. The first events are each published at once, and later ones in batches.
-_AT_ONCE_IN_A_DRY_RUN, _AT_ONCE_TO_THE_END = 300, 12
+_AT_ONCE_IN_A_DRY_RUN = 300
+_AT_ONCE_TO_THE_END = 12
 _SECONDS_BETWEEN_BATCHES = 0.5
-# The end of their backward or step follows these.
+# These are always followed by the end of their backward or step, so there is no need to publish after them.
 _PARTS = frozenset((Backward, Deposit, GradientAccess, GrowthCount, UnoptimizedCheck, NewOptimizer))
 
 
@@ -39,8 +40,11 @@ def start(channel: Channel, settings: Settings) -> None:
 
 
 class Observer:
+    """One for each process that imports torch. It wraps a `Check`."""
+
     def __init__(self, channel: Channel, settings: Settings) -> None:
-        self._channel, self._settings = channel, settings
+        self._channel = channel
+        self._settings = settings
         self._selection = Selection(frozenset(settings.select) if settings.select else None, frozenset(settings.ignore))
         self._published_at_once = _AT_ONCE_IN_A_DRY_RUN if settings.steps else _AT_ONCE_TO_THE_END
         self._check = Check()
@@ -57,7 +61,8 @@ class Observer:
     def begin(self) -> None:
         from graphcheck.runner import cpu_fallback  # it imports torch
 
-        settings, selection = self._settings, self._selection
+        settings = self._settings
+        selection = self._selection
         self._recording = self._check.recording(
             strict=settings.strict,
             locates_non_finite=selection.allows(LOCATING_RULE) if settings.steps else selection.names(LOCATING_RULE),

@@ -29,6 +29,8 @@ _SECONDS_FOR_OTHER_RANKS = 10
 
 @dataclass(frozen=True, kw_only=True)
 class Launch:
+    """What to run, and how. The commands and the trials of `fix` each make one."""
+
     command: Sequence[str]
     settings: Settings
     timeout: float | None
@@ -41,6 +43,8 @@ class Launch:
 
 @dataclass(frozen=True)
 class EndedRun:
+    """How a launch ended, and where its messages are."""
+
     how: Literal["exited", "parked", "timeout", "interrupted"]
     status: int | None
     channel: Channel
@@ -51,7 +55,8 @@ class EndedRun:
 def launched(launch: Launch) -> Iterator[EndedRun]:
     """Run the command until it ends, parks or runs out of time. Its files can be read inside the block."""
     with _interruptions() as interrupted, Keeper() as keeper:
-        scratch, channel = keeper.scratch, keeper.channel
+        scratch = keeper.scratch
+        channel = keeper.channel
         launch.settings.send(channel)
         child = _start(launch, scratch, channel)
         keeper.tree_started(child.pid)
@@ -66,7 +71,8 @@ def launched(launch: Launch) -> Iterator[EndedRun]:
 
 
 def _start(launch: Launch, scratch: Path, channel: Channel) -> subprocess.Popen[bytes]:
-    environment, command = dict(os.environ), list(launch.command)
+    environment = dict(os.environ)
+    command = list(launch.command)
     environment[VARIABLE] = str(channel.folder)
     environment.pop(HELPERS_ALLOWED, None)
     for name, ours, separator in (
@@ -88,7 +94,8 @@ def _start(launch: Launch, scratch: Path, channel: Channel) -> subprocess.Popen[
 def _wait(
     child: subprocess.Popen[bytes], launch: Launch, channel: Channel, interrupted: threading.Event
 ) -> Literal["exited", "parked", "timeout", "interrupted"]:
-    started, first_parked = time.monotonic(), None
+    started = time.monotonic()
+    first_parked = None
     while child.poll() is None and not interrupted.is_set():
         seconds = time.monotonic() - started
         if channel.senders("unusable"):

@@ -14,6 +14,8 @@ HELPERS_ALLOWED = "GRAPHCHECK_HELPERS_ALLOWED"
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """The options that matter inside the script's processes."""
+
     steps: int | None  # None: to the end
     fail_fast: bool = False
     strict: bool = False  # raise where PyTorch would, because files are real

@@ -14,6 +14,8 @@ from graphcheck.runner.protection import commands
 
 @dataclass(frozen=True)
 class Target:
+    """A command line, with the script and function that it runs if those are known."""
+
     command: tuple[str, ...]
     script: Path | None = None
     function: str | None = None
@@ -39,7 +41,8 @@ class Target:
 
     @classmethod
     def of_script(cls, words: Sequence[str]) -> Target:
-        name, function = words[0], None
+        name = words[0]
+        function = None
         if not Path(name).exists() and name.rpartition(":")[2].isidentifier() and ":" in name:
             name, _, function = name.rpartition(":")
         script = Path(name)

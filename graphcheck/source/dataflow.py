@@ -61,7 +61,8 @@ def rebinds(statement: ast.stmt) -> set[str]:
 
 def feeding(statements: Sequence[ast.stmt], names: Iterable[str]) -> list[ast.stmt]:
     """Those that go into the values which these names have after them."""
-    found, wanted = [], set(names)
+    found = []
+    wanted = set(names)
     for statement in reversed(statements):
         if writes(statement) & wanted:
             found.append(statement)

@@ -100,15 +100,3 @@ def same_function(first: Site, second: Site) -> bool:
 
 def function_at(span: Span) -> ast.FunctionDef | None:
     return next((node for node in reversed(enclosing(span)) if isinstance(node, ast.FunctionDef)), None)
-
-
-def written_name(span: Span) -> str | None:
-    """The tensor that an in-place statement or call writes, as the source spells it."""
-    match node_at(span):
-        case ast.AugAssign(ast.Subscript(target) | target) | ast.Subscript(target):
-            return text_of(target, span.file)
-        case ast.Call(ast.Attribute(ast.Name() as target, method)) if method.endswith("_") and target.id != "torch":
-            return target.id
-        case ast.Call(args=[ast.Name(name), *_]):
-            return name
-    return None

@@ -52,7 +52,8 @@ class Syntax:
 
     def common_block(self, one: Span, other: Span) -> tuple[list[ast.stmt], ast.stmt, ast.stmt] | None:
         """The block in which two spans lie in different statements, and those statements."""
-        mine, theirs = self.enclosing(one), self.enclosing(other)
+        mine = self.enclosing(one)
+        theirs = self.enclosing(other)
         if not mine or not theirs:
             return None
         for statement in self.statements_around(mine[-1]):
@@ -79,7 +80,8 @@ def _located_children(node: ast.AST) -> Iterator[ast.stmt | ast.expr]:
 
 
 def covers(node: ast.stmt | ast.expr, span: Span) -> bool:
-    start, end = (node.lineno, node.col_offset), (node.end_lineno or 0, node.end_col_offset or 0)
+    start = (node.lineno, node.col_offset)
+    end = (node.end_lineno or 0, node.end_col_offset or 0)
     if span.column is None or span.end_column is None:
         return isinstance(node, ast.stmt) and start[0] <= span.line <= end[0]
     return start <= (span.line, span.column) and (span.end_line, span.end_column) <= end

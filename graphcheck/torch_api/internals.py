@@ -61,12 +61,10 @@ MODE_DISPATCHER = torch.overrides.handle_torch_function.__code__
 _STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(print).__code__
 
 # Private functions that the function mode sees, by what they do.
-GRAD_GETTER, GRAD_SETTER, GRAD_MODE_SETTER, COPY_EACH = (
-    "_grad.__get__",
-    "_grad.__set__",
-    "_set_grad_enabled",
-    "_foreach_copy_",
-)
+GRAD_GETTER = "_grad.__get__"
+GRAD_SETTER = "_grad.__set__"
+GRAD_MODE_SETTER = "_set_grad_enabled"
+COPY_EACH = "_foreach_copy_"
 PROFILER_MARKS = ("_record_function_enter_new", "_record_function_exit")
 OPERATORS_MODULE = "torch._ops"
 FSDP_MODULES = ("torch.distributed.fsdp", "torch.distributed._composable.fsdp")
@@ -184,7 +182,8 @@ def active_hooks() -> tuple[Any, Any] | None:
 
 def hide_from_checkpoint(pack: Any, their_hooks: tuple[Any, Any] | None) -> None:
     """From 2.16, selective checkpointing refuses the user's hooks. It looks past ours, to theirs, if so marked."""
-    pack._checkpoint_internal, pack._user_hooks = True, their_hooks
+    pack._checkpoint_internal = True
+    pack._user_hooks = their_hooks
 
 
 def slot_names(node: Any) -> list[str]:
@@ -249,7 +248,8 @@ def gradient_norms(gradients: list[torch.Tensor]) -> list[torch.Tensor]:
 def never_compile(code: CodeType) -> None:
     """Keep dynamo from compiling a function of ours that runs between the pieces of a compiled region."""
     if HAS_FRAME_STRATEGIES:
-        skip, default = _eval_frame._FrameAction.SKIP, _eval_frame._FrameAction.DEFAULT
+        skip = _eval_frame._FrameAction.SKIP
+        default = _eval_frame._FrameAction.DEFAULT
         _eval_frame.set_code_exec_strategy(code, _eval_frame._FrameExecStrategy(skip, default))
     else:
         _eval_frame.skip_code(code)

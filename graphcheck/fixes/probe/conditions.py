@@ -95,6 +95,8 @@ class _SameDraws(internals.TorchDispatchMode):  # type: ignore[no-untyped-call]
 
 
 class _OnCpu(TorchFunctionMode):
+    """The CPU fallback's function mode, for trials, which run without the recorder's."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if kwargs or func in cpu_fallback.MOVES:
             func, args, kwargs = cpu_fallback.remap(func, args, kwargs)

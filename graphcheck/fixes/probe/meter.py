@@ -23,8 +23,13 @@ from graphcheck.torch_api import internals
 
 
 class Meter:
+    """Hooks into optimizers and autograd in each process of a trial."""
+
     def __init__(self, channel: Channel, limit: int | None, *, zero_lr: bool, by_backward: bool) -> None:
-        self._channel, self._limit, self._zero_lr, self._by_backward = channel, limit, zero_lr, by_backward
+        self._channel = channel
+        self._limit = limit
+        self._zero_lr = zero_lr
+        self._by_backward = by_backward
         self._numbers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._next_number = count()
         self._schedulers: weakref.WeakValueDictionary[int, LRScheduler] = weakref.WeakValueDictionary()

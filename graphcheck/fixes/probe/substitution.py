@@ -29,7 +29,8 @@ def install(files: dict[str, str]) -> None:
         interpreter = [word for word in sys.orig_argv[1 : -len(sys.argv)] if word != "--"]
         os.execv(sys.executable, [sys.executable, *interpreter, "-c", _RUN_SCRIPT, *sys.argv])
     loader = importlib.machinery.SourceFileLoader
-    get_code, open_code = loader.get_code, io.open_code
+    get_code = loader.get_code
+    open_code = io.open_code
 
     def get_edited_code(self: Any, name: str) -> CodeType | None:
         content = contents.get(os.path.realpath(self.path))

@@ -4,28 +4,28 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 from graphcheck import phrases
 from graphcheck.analysis.overwrites import Conflict
+from graphcheck.analysis.remedies import Remedy
 from graphcheck.fixes import layout
 from graphcheck.fixes.edits import File, NotApplicable, Splice
 from graphcheck.fixes.program import Claim, Edit, Program, forward_sites, runs, union
-from graphcheck.fixes.strategies import confine
+from graphcheck.fixes.strategies import _confine
 from graphcheck.source import dataflow
 from graphcheck.trace import Backward, Site, Step
 
-
-def is_carried(program: Program, conflict: Conflict) -> bool:
-    """Whether the stale graph is from an earlier pass through a loop, other than one over optimizers."""
-    if len(program.stepped_at(conflict.write.site)) > 1 and conflict.backward.built < conflict.write.clock:
-        return False
-    try:
-        return conflict.repeats or not program.common_block(conflict.write.site, conflict.backward.site).in_order
-    except NotApplicable:
-        return False
+REMEDIES = (Remedy.DETACH,)
 
 
-def detach(program: Program, conflicts: Sequence[Conflict]) -> Iterator[Edit]:
+def propose(program: Program, conflicts: Sequence[Conflict]) -> Iterator[Edit]:
+    with suppress(NotApplicable):
+        yield _without_graph(program, conflicts)
+    yield from _detach(program, conflicts)
+
+
+def _detach(program: Program, conflicts: Sequence[Conflict]) -> Iterator[Edit]:
     backward = conflicts[0].backward
     sites = {site for conflict in conflicts for site in forward_sites(conflict)}
     freeing = _without_retain_graph(program, backward)
@@ -40,13 +40,13 @@ def detach(program: Program, conflicts: Sequence[Conflict]) -> Iterator[Edit]:
         names = {name for name in names if is_loop or "." in name or _is_global(body, name)}
         if names:
             last = _last_use(program, file, body, names)
-            for lines in _spellings(file, sorted(names), layout.indent_of(file, last), conflicts):
+            for lines in _spellings(program, file, sorted(names), layout.indent_of(file, last)):
                 yield _edit(names, [layout.after(file, last, lines)], freeing, "detached-state")
         elif is_loop and _trains_all_afresh(program, file, body, backward):
-            yield from _detach_ahead(file, body, sites, conflicts, freeing)
+            yield from _detach_ahead(program, file, body, sites, freeing)
 
 
-def without_graph(program: Program, conflicts: Sequence[Conflict]) -> Edit:
+def _without_graph(program: Program, conflicts: Sequence[Conflict]) -> Edit:
     """Put a rollout under `no_grad`, whatever it returns and wherever it keeps that."""
     backward = conflicts[0].backward
     file, block, _, training = common = program.common_block(conflicts[0].reads[0].saved_at, backward.site)
@@ -64,7 +64,7 @@ def without_graph(program: Program, conflicts: Sequence[Conflict]) -> Edit:
     freeing = _without_retain_graph(program, backward)
     where = f"the forward of line {stretch[0].lineno}"
     return Edit(
-        "detach",
+        REMEDIES,
         f"run {where} under torch.no_grad()" + (", and drop retain_graph=True" if freeing else ""),
         (*layout.importing_torch(file), layout.wrapped(file, stretch, "with torch.no_grad():"), *freeing),
         "detached-constant",
@@ -79,7 +79,7 @@ def _trains_all_afresh(program: Program, file: File, body: list[ast.stmt], backw
 
 
 def _detach_ahead(
-    file: File, body: list[ast.stmt], sites: set[Site], conflicts: Sequence[Conflict], freeing: list[Splice]
+    program: Program, file: File, body: list[ast.stmt], sites: set[Site], freeing: list[Splice]
 ) -> Iterator[Edit]:
     """For what was computed once, ahead of the loop, as the old log-probabilities of PPO are."""
     loop = file.statements_around(body[0])[1]
@@ -92,7 +92,7 @@ def _detach_ahead(
     used = dataflow.inherited([s for s in inside if s in feeding or "backward" in dataflow.called(s)])
     attached = [s for s in made if not dataflow.called(s) & {"detach", "item", "sample", "argmax"}]
     names = set().union(*map(dataflow.writes, attached)) & used
-    for lines in _spellings(file, sorted(names), layout.indent_of(file, loop), conflicts) if names else ():
+    for lines in _spellings(program, file, sorted(names), layout.indent_of(file, loop)) if names else ():
         yield _edit(names, [layout.before(file, loop, lines)], freeing, "detached-constant")
 
 
@@ -100,7 +100,7 @@ def _edit(names: set[str], splices: list[Splice], freeing: list[Splice], claim: 
     listed = phrases.listed(sorted(names))
     where = "before the next iteration" if claim == "detached-state" else "before the loop"
     return Edit(
-        "detach",
+        REMEDIES,
         f"detach {listed} {where}" + (", and drop retain_graph=True" if freeing else ""),
         (*splices, *freeing),
         claim,
@@ -141,21 +141,30 @@ def _last_use(program: Program, file: File, body: list[ast.stmt], names: set[str
     return max([*setting, *stepping] if stepping else statements, key=statements.index)
 
 
-def _spellings(file: File, names: list[str], indent: str, conflicts: Sequence[Conflict]) -> list[list[str]]:
-    """The trace does not say whether a variable holds a tensor or several, so the likelier comes first."""
+def _spellings(program: Program, file: File, names: list[str], indent: str) -> list[list[str]]:
+    """First by what each variable held at a backward. One that was out of sight there may hold either."""
     part = layout.unused_name(file, "part")
-    tensors = [f"{indent}{name} = {name}.detach()" for name in names]
-    tuples = [f"{indent}{name} = tuple({part}.detach() for {part} in {name})" for name in names]
-    lists = [f"{indent}{name} = [{part}.detach() for {part} in {name}]" for name in names]
-    is_lstm = "LSTM" in file.text or any("lstm" in f"{r.name}{r.node}".lower() for c in conflicts for r in c.reads)
-    return [tuples, tensors] if is_lstm and len(names) == 1 else [tensors, lists]
+    forms: dict[type | None, str] = {
+        None: "{name}.detach()",
+        tuple: "tuple({part}.detach() for {part} in {name})",
+        list: "[{part}.detach() for {part} in {name}]",
+    }
+    seen = [program.container_of(name) for name in names]
+    guesses: list[Sequence[type | None]] = [seen, [None] * len(names) if any(seen) else [list] * len(names)]
+    return [
+        [
+            f"{indent}{name} = {forms[kind].format(name=name, part=part)}"
+            for name, kind in zip(names, kinds, strict=True)
+        ]
+        for kinds in guesses
+    ]
 
 
 def _without_retain_graph(program: Program, backward: Backward) -> list[Splice]:
     if any(isinstance(call, Backward) and call.site != backward.site for call in program.calls):
         return []  # another backward may need this graph
     try:
-        file, call = confine.backward_call(program, backward)
+        file, call = _confine.backward_call(program, backward)
         return [layout.without_argument(file, call, word) for word in call.keywords if word.arg == "retain_graph"]
     except NotApplicable:
         return []

@@ -6,27 +6,30 @@ import ast
 from collections.abc import Iterator, Sequence
 
 from graphcheck.analysis.overwrites import Conflict
+from graphcheck.analysis.remedies import Remedy
 from graphcheck.fixes import layout
 from graphcheck.fixes.edits import File, NotApplicable, Splice
 from graphcheck.fixes.program import Edit, Program
-from graphcheck.source import dataflow
+from graphcheck.source import dataflow, writes
+from graphcheck.source.syntax import is_imported
 
-_NO_TWIN = {"copy_", "zero_", "fill_", "set_", "normal_", "uniform_", "bernoulli_", "resize_", "fill_diagonal_"}
+REMEDIES = (Remedy.OUT_OF_PLACE,)
+
 _POSITIONAL_FLAG = {"relu": 0, "relu6": 0, "selu": 0, "silu": 0, "mish": 0, "elu": 1, "leakyrelu": 1, "dropout": 1}
 
 
-def out_of_place(program: Program, conflicts: Sequence[Conflict]) -> Iterator[Edit]:
+def propose(program: Program, conflicts: Sequence[Conflict]) -> Iterator[Edit]:
     write = conflicts[0].write
     span = write.site.all_frames[0]
     file = program.sources[span.file]
     node = file.node_at(span)
     if splices := _rewritten(file, node, write.op):
-        yield Edit("out-of-place", f"make the write of line {span.line} out of place", tuple(splices))
+        yield Edit(REMEDIES, f"make the write of line {span.line} out of place", tuple(splices))
     elif isinstance(node, ast.Call) and not write.op.endswith("_"):
         files = [program.sources[path] for path in dict.fromkeys(frame.file for frame in write.site.all_frames)]
         for calls in _constructors(files, node, write.op):
             splices = [each.replace(flag, "False") for each, flag in calls]
-            yield Edit("out-of-place", f"set inplace=False for this {write.op}", tuple(splices))
+            yield Edit(REMEDIES, f"set inplace=False for this {write.op}", tuple(splices))
 
 
 def _rewritten(file: File, node: ast.AST, op: str) -> list[Splice]:
@@ -40,7 +43,7 @@ def _rewritten(file: File, node: ast.AST, op: str) -> list[Splice]:
                     node, f"{name} = {name} {operator} {file.code(value) if binds else layout.operand(file, value)}"
                 )
             ]
-        case ast.Call(ast.Attribute(_, method)) if method == op and op.endswith("_") and op not in _NO_TWIN:
+        case ast.Call(ast.Attribute(_, method)) if method == op and op.endswith("_") and op not in writes.NO_TWIN:
             return _without_underscore(file, node)
         case ast.Call() if flag := _flag(node, op.replace("_", ""), after=1):
             return [*_assigned(file, node, node.args[0] if node.args else None), file.replace(flag, "False")]
@@ -57,7 +60,7 @@ def _is_product(node: ast.expr) -> bool:
 def _without_underscore(file: File, call: ast.Call) -> list[Splice]:
     """In `x.mul_(a).add_(b)`, only the first has to change."""
     assert isinstance(call.func, ast.Attribute)
-    is_function = dataflow.dotted(call.func.value) in ("torch", "F") and call.args
+    is_function = is_imported(call.func.value) and call.args
     whole: ast.expr = call
     while isinstance(link := file.parents[whole], ast.Attribute) and isinstance(file.parents[link], ast.Call):
         outer = file.parents[link]
@@ -89,7 +92,8 @@ def _flag(call: ast.Call, layer: str, after: int = 0) -> ast.expr | None:
 
 def _constructors(files: list[File], call: ast.Call, op: str) -> Iterator[list[tuple[File, ast.expr]]]:
     """The `inplace=True` of layers of this kind: first of those assigned to the name that is called, then of all."""
-    layer, name = op.replace("_", ""), dataflow.dotted(call.func)
+    layer = op.replace("_", "")
+    name = dataflow.dotted(call.func)
     found = [
         (file, flag)
         for file in files

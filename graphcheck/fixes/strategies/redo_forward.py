@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from graphcheck import phrases
 from graphcheck.analysis.overwrites import Conflict
+from graphcheck.analysis.remedies import Remedy
 from graphcheck.fixes import layout
 from graphcheck.fixes.edits import File, NotApplicable, Splice
-from graphcheck.fixes.program import Edit, Program, forward_sites, runs, union, writer, written
-from graphcheck.fixes.strategies import confine, move
+from graphcheck.fixes.program import Edit, Program, forward_sites, runs, union
+from graphcheck.fixes.strategies import _confine, _move
 from graphcheck.source import dataflow
 from graphcheck.trace import Step
 
+REMEDIES = (Remedy.REDO_FORWARD,)
 
-def redo_forward(program: Program, conflicts: Sequence[Conflict]) -> Edit:
+
+def propose(program: Program, conflicts: Sequence[Conflict]) -> Iterator[Edit]:
     needy = [conflict for conflict in conflicts if program.needs_old_values(conflict)]
     hurt = {conflict.backward.site for conflict in needy}
     spared = [conflict.backward for conflict in conflicts if conflict.backward.site not in hurt]
     if not needy:
-        needy, spared = list(conflicts), []
+        needy = list(conflicts)
+        spared = []
     by_place: dict[tuple[File, ast.stmt], list[Conflict]] = {}
     for conflict in needy:
         by_place.setdefault(_place(program, conflict), []).append(conflict)
@@ -37,7 +41,8 @@ def redo_forward(program: Program, conflicts: Sequence[Conflict]) -> Edit:
         unused = _unused(file, earlier, chosen) - seen
         seen.update(chosen)
         gone.setdefault(file, set()).update(unused)
-        indent, lines = layout.indent_of(file, place), []
+        indent = layout.indent_of(file, place)
+        lines = []
         for block in _blocks_before(file, place):
             lines += layout.lifted(file, block, chosen, indent, comments=unused == set(chosen))
         splices.append(layout.before(file, place, lines))
@@ -46,13 +51,14 @@ def redo_forward(program: Program, conflicts: Sequence[Conflict]) -> Edit:
         splices += layout.removed(file, sorted(outermost, key=file.start), unused)
 
     losses = phrases.listed(phrases.loss(conflict.backward.site) for conflict in needy)
-    steps = phrases.listed(map(writer, needy))
-    return Edit(
-        "redo-forward",
-        ", and ".join([f"compute {losses} after {steps}", *confine.words(spared)]),
-        (*splices, *confine.confine(program, spared)),
+    steps = phrases.listed(phrases.write(each.write) for each in needy)
+    stepped = phrases.networks(union(each.written for each in needy))
+    yield Edit(
+        REMEDIES,
+        ", and ".join([f"compute {losses} after {steps}", *_confine.words(spared)]),
+        (*splices, *_confine.confine(program, spared)),
         claim="redone",
-        consequence=f"{losses} now sees {phrases.networks(union(map(written, needy)))} after the update, not before it",
+        consequence=f"{losses} now sees {stepped} after the update, not before it",
     )
 
 
@@ -72,7 +78,7 @@ def _place(program: Program, conflict: Conflict) -> tuple[File, ast.stmt]:
         )
     ]
     rest = block[block.index(stepping[-1] if stepping else common.first) + 1 : block.index(hurt) + 1]
-    finishing = move.aftermath(program, file, rest[:-1], written(conflict))
+    finishing = _move.aftermath(program, file, rest[:-1], conflict.written)
     return file, next(statement for statement in rest if statement not in finishing)
 
 

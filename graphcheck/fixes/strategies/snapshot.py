@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import ast
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from graphcheck import phrases
 from graphcheck.analysis.overwrites import Conflict
+from graphcheck.analysis.remedies import Remedy
 from graphcheck.fixes import layout
 from graphcheck.fixes.edits import NotApplicable
 from graphcheck.fixes.program import Edit, Program, runs
 
+REMEDIES = (Remedy.SNAPSHOT,)
 
-def snapshot(program: Program, conflicts: Sequence[Conflict]) -> Edit:
+
+def propose(program: Program, conflicts: Sequence[Conflict]) -> Iterator[Edit]:
     saves = {(read.saved_at, conflict.backward.site) for conflict in conflicts for read in conflict.reads}
     commons = [program.common_block(*pair) for pair in saves]
     sites = {site for pair in saves for site in pair}
@@ -30,8 +33,8 @@ def snapshot(program: Program, conflicts: Sequence[Conflict]) -> Edit:
     wrapping = layout.wrapped(file, stretch, "with torch.autograd.graph.allow_mutation_on_saved_tensors():")
     shapes = {read.leaf or read.saved_at: read.shape for conflict in conflicts for read in conflict.reads}
     users = phrases.listed(phrases.backward(conflict.backward.site) for conflict in conflicts)
-    return Edit(
-        "snapshot",
+    yield Edit(
+        REMEDIES,
         "let PyTorch keep the old values, with allow_mutation_on_saved_tensors",
         (*layout.importing_torch(file), wrapping),
         consequence=f"{users} will use old values. That takes memory for a copy of each saved tensor that is "

@@ -31,6 +31,8 @@ __tracebackhide__ = True  # from pytest
 
 
 class BackwardHook:
+    """Wraps the engine. It opens a `RunningBackward`, and emits the events of its beginning and its end."""
+
     def __init__(
         self,
         context: Context,
@@ -71,7 +73,9 @@ class BackwardHook:
                 run = self._begin(outputs, *args, **kwargs)
             if run is None:
                 return engine(outputs, *args, **kwargs)
-            retained, run.retains, error = run.retains, args[1], None
+            retained = run.retains
+            run.retains = args[1]
+            error = None
             # The call came here through the mode, which took itself off. Hooks and custom backwards need it on.
             re_enter = self._mode not in internals.modes()
             if re_enter:
@@ -150,6 +154,7 @@ class BackwardHook:
                 stale_nodes = [(stale.node, read) for stale, read in zip(run.stale_saves, reads, strict=True)]
                 graph = self._graph_copier.copy(run.backward.site, roots_of(outputs), stale_nodes)
             non_finite = tracer.finish() if tracer else {}
-            self._sink.emit(BackwardEnd(run.backward, error is None, frozenset(run.reused), reads, non_finite, graph))
+            reused = frozenset(run.reused)
+            self._sink.emit(BackwardEnd(run.backward, error is None, reused, reads, non_finite, graph, run.has_nested))
         if error is not None:
             self._sink.raising(error)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import lru_cache
 from threading import get_ident
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -29,6 +32,8 @@ _FunctionNode = torch.autograd.function.BackwardCFunction
 
 
 class CustomFunctions:
+    """Patches `Function.apply`, to treat each call as one op, and `ctx.saved_tensors`."""
+
     def __init__(
         self,
         context: Context,
@@ -62,15 +67,17 @@ class CustomFunctions:
 
     def _apply(self, function: type, args: Args, kwargs: Kwargs) -> Any:
         thread = self._context.thread
-        op, inputs = Op(function.__name__, self._context.clock), tensors_in((*args, *kwargs.values()))
-        op.stack, unchanged = stacks.capture(), _Inputs([])
+        op = Op(function.__name__, self._context.clock)
+        inputs = tensors_in((*args, *kwargs.values()))
+        op.stack = stacks.capture()
+        unchanged = _Inputs([])
         with self._sink.guard():
             unchanged = _Inputs(inputs)
             self._dependencies.join(op, [value for value in args if isinstance(value, torch.Tensor)])
-        # DeepSpeed, FairScale and many diffusion models have a class of their own by this name.
-        checkpoints = function.__name__ == "CheckpointFunction" and torch.is_grad_enabled()
+        checkpoints = torch.is_grad_enabled() and any(map(callable, args)) and _calls_autograd(function)
         segment = self._recomputation.begin_segment() if checkpoints else None
-        outer, thread.call = thread.call, (op, unchanged, None)
+        outer = thread.call
+        thread.call = (op, unchanged, None)
         try:
             result = internals.apply_function(function, args, kwargs)
         finally:
@@ -89,10 +96,12 @@ class CustomFunctions:
         return result
 
     def _end_checkpoint(self, op: Op, segment: Segment, outputs: list[torch.Tensor], *, connected: bool) -> None:
-        """The segment ran under no_grad, so what looks like a cut in its outputs is its own parameters."""
-        tensors, inner = self._tensors, union(save.op.uses for save in segment.saves)
+        """A checkpoint runs its forward under no_grad. That is no cut, as long as its outputs join the graph."""
+        tensors = self._tensors
+        inner = union(save.op.uses for save in segment.saves)
         if connected:
-            op.uses, op.is_weight = op.uses | inner, False
+            op.uses = op.uses | inner
+            op.is_weight = False
         cuts = merge(op.cuts, {("checkpoint", op.stack): inner}) if inner and not connected else op.cuts
         for tensor in outputs:
             if (info := tensors.by_id.get(id(tensor))) is not None:
@@ -121,6 +130,19 @@ class CustomFunctions:
             return tuple(t if t is None or (kept := next(originals)) is None else kept for t in tensors)
 
         return property(saved_tensors)
+
+
+@lru_cache(maxsize=256)
+def _calls_autograd(function: Any) -> bool:
+    """A Function that is given code, and whose backward differentiates again, is a reentrant checkpoint.
+
+    DeepSpeed, FairScale and many diffusion models have one of their own. That has to be known before its forward runs.
+    """
+    backward = inspect.unwrap(function.backward)
+    names = set(getattr(getattr(backward, "__code__", None), "co_names", ()))
+    helpers = [value for name in names if isinstance(value := backward.__globals__.get(name), FunctionType)]
+    names.update(name for helper in helpers for name in helper.__code__.co_names)
+    return not names.isdisjoint(("backward", "grad"))
 
 
 class _Inputs:

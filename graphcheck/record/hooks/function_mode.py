@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from graphcheck.patching import FunctionStandIn
 from graphcheck.record.readers import functions, stacks
-from graphcheck.record.readers.functions import Args, Kwargs, Role, TorchFunction, tensors_in
+from graphcheck.record.readers.functions import ALIASING, Args, Kwargs, Role, TorchFunction, tensors_in
 from graphcheck.record.state.context import Context
 from graphcheck.record.state.graph import node_of
 from graphcheck.record.state.op import Op
@@ -31,10 +31,15 @@ from graphcheck.torch_api.internals import base_of, is_tracing, transforms_activ
 __tracebackhide__ = True  # from pytest
 
 # Looking up a member of an enum is slow for something done at every op.
-_INERT, _OP, _READS_GRAD, _SETS_GRAD = Role.INERT, Role.OP, Role.READS_GRAD, Role.SETS_GRAD
+_INERT = Role.INERT
+_OP = Role.OP
+_READS_GRAD = Role.READS_GRAD
+_SETS_GRAD = Role.SETS_GRAD
 
 
 class FunctionMode(TorchFunctionMode):
+    """PyTorch calls it for every function on a thread that has entered it. Most of our cost is here."""
+
     def __init__(
         self,
         context: Context,
@@ -104,7 +109,7 @@ class FunctionMode(TorchFunctionMode):
                 self._dependencies.join(
                     op,
                     function.carriers(inputs) if function.carriers else inputs,
-                    is_forward=not targets or op.name == "embedding",
+                    is_forward=op.name == "embedding" if targets else op.name not in ALIASING,
                 )
                 if thread.segments or self._context.running:
                     self._recomputation.saw(op, inputs, targets or [], args, kwargs)
@@ -112,7 +117,8 @@ class FunctionMode(TorchFunctionMode):
                     writing = self._writes.begin(op, targets, args, has_operands=len(inputs) > 1)
         except Exception as error:
             self._sink.fail(error)
-        outer, thread.call = thread.call, (op, () if targets else inputs, targets)
+        outer = thread.call
+        thread.call = (op, () if targets else inputs, targets)
         try:
             result = func(*args, **kwargs)
         except RuntimeError as error:

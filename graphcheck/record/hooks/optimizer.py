@@ -43,6 +43,8 @@ class _MeasuredStep(RunningStep):
 
 
 class OptimizerHooks:
+    """Keeps `OptimizerTable` current, treats each step as one write, and emits `Step`."""
+
     def __init__(
         self,
         context: Context,
@@ -187,7 +189,8 @@ class OptimizerHooks:
     def _note_first_step(self, optimizer: torch.optim.Optimizer, tracked: TrackedOptimizer) -> None:
         if tracked.has_stepped:
             return
-        tracked.has_stepped, tracked.described.auxiliary = True, False
+        tracked.has_stepped = True
+        tracked.described.auxiliary = False
         groups = {id(group) for group in optimizer.param_groups}
         for other in self._optimizers.all():  # a wrapper such as SAM shares its groups, and never steps itself
             if not other.has_stepped and any(

@@ -23,6 +23,8 @@ from graphcheck.torch_api.internals import without_torch_function
 
 
 class OtherHooks:
+    """Patches the ways to set or forbid saved-tensor hooks, so that ours stay around theirs or step aside."""
+
     def __init__(
         self, context: Context, sink: Sink, saves: Saves, recomputation: Recomputation, own_hooks: SavedTensorHooks
     ) -> None:

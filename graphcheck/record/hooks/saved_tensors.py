@@ -17,6 +17,8 @@ __tracebackhide__ = True  # from pytest
 
 
 class SavedTensorHooks:
+    """The pack and unpack hooks that `Threads` pushes."""
+
     def __init__(self, context: Context, saves: Saves) -> None:
         self._context = context
         self._saves = saves
@@ -26,8 +28,10 @@ class SavedTensorHooks:
         with without_torch_function():
             op, inputs, targets = self._context.thread.call or self._saves.unseen_call()
             if not op.has_saves:
-                op.has_saves, op.stack = True, op.stack or stacks.capture()
-            save, is_data = Save(op, version_of(tensor)), not tensor.requires_grad
+                op.has_saves = True
+                op.stack = op.stack or stacks.capture()
+            save = Save(op, version_of(tensor))
+            is_data = not tensor.requires_grad
             # Holding an op's own output would tie a cycle that no collector can see. An input is held as it
             # is, as PyTorch holds it, because `.data = ...` would pass a detached alias by.
             if not tensor.is_leaf:
@@ -35,7 +39,8 @@ class SavedTensorHooks:
                     if given is tensor:
                         break
                 else:
-                    save.is_alias, save.was_view = True, base_of(tensor) is not None
+                    save.is_alias = True
+                    save.was_view = base_of(tensor) is not None
                     tensor = tensor.detach()
             save.tensor = tensor
             self._saves.enlist(save, tensor, targets, is_data)

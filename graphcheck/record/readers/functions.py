@@ -15,6 +15,8 @@ Kwargs: TypeAlias = dict[str, Any]
 
 
 class Role(Enum):
+    """What the function mode does about a function."""
+
     INERT = auto()  # reads no values, or is watched elsewhere
     OP = auto()
     READS_GRAD = auto()
@@ -26,6 +28,8 @@ class Role(Enum):
 
 
 class TorchFunction(NamedTuple):
+    """What the function mode needs to know of one function. `describe` works it out once."""
+
     name: str
     role: Role
     # The arguments whose values reach the result; the others give an index, a shape or a dtype.
@@ -74,6 +78,7 @@ _INDEXED = _names("""
     __getitem__ __setitem__ gather index_select take take_along_dim scatter scatter_ scatter_add scatter_add_
     index_add index_add_ index_put index_put_ masked_fill masked_fill_ masked_select where cross_entropy nll_loss
 """)
+ALIASING = _names("data detach")  # they read no values
 _ESCAPES = _names("item tolist numpy __array__ __float__ __int__")
 _REBUILDS = _names("tensor as_tensor asarray new_tensor")
 
@@ -130,7 +135,8 @@ def _updated_statistics(args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
         updates = kwargs.get("training", kwargs.get("use_input_stats"))
         statistics = (*args[1:3], kwargs.get("running_mean"), kwargs.get("running_var"))
     else:
-        updates, statistics = args[5:6] == (True,), args[3:5]
+        updates = args[5:6] == (True,)
+        statistics = args[3:5]
     return tensors_in(statistics) if updates else []
 
 

@@ -26,6 +26,8 @@ UNKNOWN = Site((Span("<unknown>", 0, 0),))
 
 
 class Owner(Enum):
+    """Whose code a file is."""
+
     USER = "user"
     LIBRARY = "library"
     PLATFORM = "platform"  # Python, torch and graphcheck

@@ -16,6 +16,8 @@ _ARITHMETIC_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float6
 
 
 class Fingerprint(NamedTuple):
+    """Enough of a tensor's values to tell later whether they have changed."""
+
     checksum: int
     sums: tuple[float, ...] = ()  # of stretches of the values, each value weighted by its position
     tolerance: float = 0.0
@@ -48,14 +50,16 @@ class Region(NamedTuple):
         """Where `tensor[index]` lies, worked out without an op that a dispatch mode would count."""
         chosen = range(self.shape[0])[index]
         rows = chosen if isinstance(chosen, range) else range(chosen, chosen + 1)
-        shape, stride = (len(rows), *self.shape[1:]), (self.stride[0] * rows.step, *self.stride[1:])
+        shape = (len(rows), *self.shape[1:])
+        stride = (self.stride[0] * rows.step, *self.stride[1:])
         return Region(self.offset + rows.start * self.stride[0], shape, stride, self.dtype)
 
     def contains(self, other: Region) -> bool:
         return self.bytes.start <= other.bytes.start and other.bytes.stop <= self.bytes.stop
 
     def overlaps(self, other: Region) -> bool:
-        mine, theirs = self.bytes, other.bytes
+        mine = self.bytes
+        theirs = other.bytes
         return mine.start < theirs.stop and theirs.start < mine.stop
 
 

@@ -26,10 +26,13 @@ _MAX_COST = 5
 # An argument or a loop variable stands for many things in turn, so a path of one attribute is a better name.
 _PASSING_NAME = 1.5
 _OPAQUE = (str, bytes, int, float, type(None), type, ModuleType, torch.optim.lr_scheduler.LRScheduler)
-_BOOKKEEPING = {*vars(torch.nn.Module()), "param_groups", "state"}
+_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
+_OF_EVERY_OPTIMIZER = frozenset(("param_groups", "state"))
 
 
 class Variable(NamedTuple):
+    """An object, and the expression that reaches it."""
+
     value: Any
     code: str  # valid Python: `net.layers[0]`
     name: str  # as `named_parameters` spells it: `net.layers.0`
@@ -61,16 +64,19 @@ def _members(variable: Variable) -> Iterator[tuple[float, Variable]]:
     if issubclass(kind, (list, tuple, deque, dict)):
         yield from _items(variable)
         return
+    skipped = frozenset[str]()
     if issubclass(kind, torch.nn.Module):
+        skipped = _OF_EVERY_MODULE
         modules = (*modules, variable)
         for key, child in internals.module_members(value)[0].items():
             access = f".{key}" if key.isidentifier() else f"[{key if key.isdigit() else json.dumps(key)}]"
             yield 0.1, Variable(child, code + access, f"{name}.{key}", modules)
     attributes = _attributes(value)
     if issubclass(kind, torch.optim.Optimizer):  # Lightning's and Accelerate's wrappers stand for what they wrap
+        skipped = _OF_EVERY_OPTIMIZER
         yield 0, Variable(attributes.get("optimizer", attributes.get("_optimizer")), code, name)
     for key, member in list(attributes.items()):
-        if isinstance(key, str) and key not in _BOOKKEEPING:
+        if isinstance(key, str) and key not in skipped:
             yield 3 if key.startswith("_") else 1, Variable(member, f"{code}.{key}", f"{name}.{key}")
 
 
@@ -121,7 +127,8 @@ def _locals(frame: FrameType) -> dict[str, Any]:
 @lru_cache(maxsize=256)
 def _passing_names(code: CodeType) -> frozenset[str]:
     names = set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]) - {"self"}
-    in_loop_target, before = False, next(dis.get_instructions(code))
+    in_loop_target = False
+    before = next(dis.get_instructions(code))
     for previous, instruction in pairwise(i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"):
         binds = instruction.opname.startswith(("STORE_", "UNPACK_"))
         in_loop_target = binds and (in_loop_target or previous.opname == "FOR_ITER")

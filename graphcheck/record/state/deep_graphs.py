@@ -28,6 +28,8 @@ def anchor(node: Any) -> None:
 
 
 class _Freeing(threading.local):
+    """What the anchors of one thread share."""
+
     queue: list[list[Any]] | None = None  # set while this thread is in the loop
 
 

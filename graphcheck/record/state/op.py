@@ -34,7 +34,8 @@ class Op:
     growth_tokens: tuple[object, object] | None = None  # set once it is part of a graph
 
     def __init__(self, name: str, clock: int) -> None:
-        self.name, self.clock = name, clock
+        self.name = name
+        self.clock = clock
 
     @property
     def upstream(self) -> Mask:
@@ -43,7 +44,9 @@ class Op:
     def outline(self) -> Op:
         """A copy for a record that the op itself may hold, or that must not count as part of a graph."""
         copy = Op(self.name, self.clock)
-        copy.stack, copy.uses, copy.behind = self.stack, self.uses, self.behind
+        copy.stack = self.stack
+        copy.uses = self.uses
+        copy.behind = self.behind
         return copy
 
 

@@ -31,7 +31,7 @@ class SavedTensorIndex:
         references = self._by_storage.get(id(storage))
         if not references:
             return []
-        # A save that is known to be stale has nothing more to learn.
+        # Only the first write that raises a save's version is reported, so such a save can be dropped here.
         references[:] = [r for r in references if (save := r()) and not save.version_writer]
         saves = (save for r in references if (save := r()) and (exempt_too or not save.exempt))
         return [save for save in saves if save.lies_in() is storage]
@@ -50,7 +50,8 @@ class SavedTensorIndex:
     def _sort(self) -> None:
         if not self._unsorted:
             return
-        unsorted, self._unsorted = self._unsorted, []
+        unsorted = self._unsorted
+        self._unsorted = []
         for reference in unsorted:
             if (save := reference()) is not None and (storage := save.lies_in()) is not None:
                 self._by_storage.setdefault(id(storage), []).append(reference)

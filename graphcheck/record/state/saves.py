@@ -32,14 +32,15 @@ class Save:
     version_writer: Write | None = None
     value_writer: Write | None = None
     sharer: Write | None = None
-    stepped = False  # by an optimizer: however little that changes, the next step may change more
+    stepped = False  # written by an optimizer, so that even a change as small as rounding counts
     made_at: Stack | None = None
     read_by: Backward | None = None
     segment: Segment | None = None
     late_hooks: tuple[Callable[[Any], torch.Tensor], Any] | None = None
 
     def __init__(self, op: Op, version: int) -> None:
-        self.op, self.version = op, version
+        self.op = op
+        self.version = version
 
     def place(self) -> tuple[torch.UntypedStorage, Region] | None:
         if (storage := self.lies_in()) is None:
@@ -66,6 +67,8 @@ class Save:
 
 
 class SegmentCall(NamedTuple):
+    """One op of a checkpoint's forward, to compare with its recomputation."""
+
     name: str
     stack: stacks.Stack | None
     settings: tuple[float, ...]

@@ -21,6 +21,8 @@ _FREE_BITS_KEPT = 1024
 
 
 class TensorInfo(weakref.ref[torch.Tensor]):
+    """A weak reference to a tensor, with what we know of it."""
+
     key: int
     cuts: Cuts = NO_CUTS
     bit: Mask = 0  # the rest is for leaves only
@@ -30,6 +32,8 @@ class TensorInfo(weakref.ref[torch.Tensor]):
 
 
 class TensorTable:
+    """Gives each leaf its bit, and turns masks back into leaves. Nearly every tracker uses it."""
+
     def __init__(self) -> None:
         self.on_reuse: list[Callable[[Mask], None]] = []  # told when a dead leaf's bit passes to a new one
         self.by_id: dict[int, TensorInfo] = {}
@@ -56,7 +60,8 @@ class TensorTable:
                 for forget in self.on_reuse:
                     forget(info.bit)
             else:
-                info.bit, self._next_bit = self._next_bit, self._next_bit << 1
+                info.bit = self._next_bit
+                self._next_bit = self._next_bit << 1
             info.leaf = Leaf(shape_of(tensor), is_parameter=False)
             self._by_bit[info.bit] = info
             self.parameters &= ~info.bit

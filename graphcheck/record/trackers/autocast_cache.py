@@ -19,6 +19,8 @@ from graphcheck.trace import Write
 
 
 class AutocastCache:
+    """`Writes` tells it of changed weights, and the function mode of the ops that use them afterwards."""
+
     def __init__(self, context: Context, tensors: TensorTable) -> None:
         self._context = context
         self._tensors = tensors
@@ -66,7 +68,9 @@ class AutocastCache:
 
     def _report_when_run(self, node: Any, op: Op, weight: torch.Tensor, write: Write) -> None:
         save = Save(op.outline(), version_of(weight))
-        save.holding, save.tensor, save.value_writer = "autocast", weight, write
+        save.holding = "autocast"
+        save.tensor = weight
+        save.value_writer = write
 
         def report(_: object) -> None:
             self._context.note_stale(save, internals.current_node(), raises=False)

@@ -22,6 +22,8 @@ _SITES_WITH_SCOPES = 64
 
 
 class Backwards:
+    """Makes the `Backward` event for the backward hook."""
+
     def __init__(self, context: Context, tensors: TensorTable, names: NameFinder, dependencies: Dependencies) -> None:
         self._context = context
         self._tensors = tensors
@@ -70,6 +72,7 @@ class Backwards:
             escapes=self._dependencies.describe(self._dependencies.escapes),
             switched=switched,
             forwarded=tensors.leaves(self._dependencies.take_forwarded()),
+            off_graph=self._dependencies.take_off_graph(),
             scopes=self._scopes.get(site, ()),
         )
 

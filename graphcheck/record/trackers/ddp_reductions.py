@@ -17,13 +17,18 @@ from graphcheck.trace import Backward, FailedReduction, Site
 
 
 class _Reducer:
+    """One DDP wrapper: the gradients that it expects, and those that have come in this iteration."""
+
     def __init__(self, site: Site, finds_unused: bool) -> None:
-        self.site, self.finds_unused = site, finds_unused
+        self.site = site
+        self.finds_unused = finds_unused
         self.expected: Mask = 0
         self.fired: Mask = 0
 
 
 class Reductions:
+    """The DDP hooks and `Refusals` call it when DDP raises, and it emits `FailedReduction`."""
+
     def __init__(self, context: Context, sink: Sink, tensors: TensorTable, names: NameFinder) -> None:
         self._context = context
         self._sink = sink

@@ -1,4 +1,4 @@
-"""Which leaves each value depends on, and which cuts it has passed.
+"""Which leaves each value depends on, and from which it was cut off.
 
 Every op joins what its inputs know and leaves the result in the metadata of its autograd node, so that it lives
 exactly as long as the graph, and a backward learns all about its loss without walking the graph.
@@ -20,26 +20,32 @@ from graphcheck.record.state.graph import KEY, anchor_untagged, node_of, walk
 from graphcheck.record.state.op import FROZEN, NO_CUTS, Cuts, Mask, Op, merge, union
 from graphcheck.record.state.tensors import TensorTable
 from graphcheck.record.trackers.graph_growth import GraphGrowth
-from graphcheck.trace import GraphCut
+from graphcheck.trace import GraphCut, Leaves, Site
+
+_MAX_OFF_GRAPH_LINES = 256
 
 
 class Dependencies:
+    """The hooks call `join` before each op and `spread` after it."""
+
     def __init__(self, context: Context, tensors: TensorTable, growth: GraphGrowth) -> None:
         self._context = context
         self._tensors = tensors
         self._growth = growth
         self.forwarded: Mask = 0
+        self._off_graph: dict[Stack, Mask] = {}
         self.escapes: Cuts = NO_CUTS
         self._floats: deque[tuple[float, Cuts]] = deque(maxlen=64)
 
     def join(self, op: Op, inputs: list[torch.Tensor], *, is_forward: bool = True) -> None:
         """Before an op runs, as it may replace the node of an input."""
         uses = behind = nearest = frozen = depth = 0
-        cuts, only_weights = NO_CUTS, True
+        cuts = NO_CUTS
+        only_weights = True
         tensors = self._tensors
         for tensor in inputs:
             if tensor.requires_grad and (node := node_of(tensor)) is not None:
-                source = node.metadata.get(KEY) or self._adopt(node)  # `op_at`, without the call
+                source = node.metadata.get(KEY) or self._adopt(node)  # `op_at`, inlined for speed
                 more = source.cuts
                 if source.depth > depth:
                     depth = source.depth
@@ -69,7 +75,11 @@ class Dependencies:
                 cuts = merge(cuts, more)
         if frozen and torch.is_grad_enabled():
             cuts = merge(cuts, {FROZEN: frozen})
-        op.uses, op.behind, op.nearest, op.cuts, op.is_weight = uses, behind, nearest, cuts, only_weights
+        op.uses = uses
+        op.behind = behind
+        op.nearest = nearest
+        op.cuts = cuts
+        op.is_weight = only_weights
         op.depth = depth + 1
         if is_forward:
             self.forwarded |= uses
@@ -77,15 +87,20 @@ class Dependencies:
     def spread(self, op: Op, outputs: list[torch.Tensor], inputs: list[torch.Tensor]) -> None:
         """After an op: tie it to the nodes that it made, or mark its results as cut off."""
         cuts = None
+        in_graph = False
         for tensor in outputs:
             if tensor.requires_grad and (node := node_of(tensor)) is not None:
                 self.tag(node, op)
+                in_graph = True
             elif (op.uses or op.behind or op.cuts) and type(tensor) is torch.Tensor:
                 if tensor.requires_grad and any(tensor is given for given in inputs):
                     continue
                 if cuts is None:
                     cuts = self._cut(op)
                 self._tensors.of(tensor).cuts = cuts
+        if op.uses and not in_graph and len(self._off_graph) < _MAX_OFF_GRAPH_LINES:
+            stack = op.stack or stacks.capture()
+            self._off_graph[stack] = self._off_graph.get(stack, 0) | op.uses
 
     def tag(self, node: Any, op: Op) -> None:
         if op.depth > SAFE_DEPTH:
@@ -172,7 +187,13 @@ class Dependencies:
             ]
         return tuple(found)
 
+    def take_off_graph(self) -> dict[Site, Leaves]:
+        uses = self._off_graph
+        self._off_graph = {}
+        return {site: self._tensors.leaves(mask) for stack, mask in uses.items() if (site := stacks.resolve(stack))}
+
     def take_forwarded(self) -> Mask:
-        forwarded, self.forwarded = self.forwarded, 0
+        forwarded = self.forwarded
+        self.forwarded = 0
         self._growth.waiting |= forwarded
         return forwarded

@@ -31,6 +31,8 @@ os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_i
 
 
 class Gradients:
+    """Emits `Deposit` and `GradientAccess`. The function mode and the backward and optimizer hooks call it."""
+
     def __init__(self, context: Context, sink: Sink, tensors: TensorTable) -> None:
         self._context = context
         self._sink = sink
@@ -151,8 +153,10 @@ class Gradients:
     def _take_events(self) -> list[GradientAccess]:
         if not self._pending:
             return []
-        pending, self._pending = self._pending, {}
-        non_finite, self._cleared_non_finite = self._cleared_non_finite, False
+        pending = self._pending
+        self._pending = {}
+        non_finite = self._cleared_non_finite
+        self._cleared_non_finite = False
         return [
             GradientAccess(action, stacks.resolve(stack), self._tensors.leaves(mask), in_step, non_finite)
             for (action, stack, in_step), mask in pending.items()

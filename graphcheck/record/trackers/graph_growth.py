@@ -11,7 +11,7 @@ from graphcheck.record.readers import stacks
 from graphcheck.record.readers.values import storage_of
 from graphcheck.record.state.context import Context
 from graphcheck.record.state.graph import KEY, node_of, op_of, walk
-from graphcheck.record.state.op import Mask
+from graphcheck.record.state.op import Mask, Op
 from graphcheck.record.state.optimizers import OptimizerTable
 from graphcheck.record.state.saved_index import SavedTensorIndex
 from graphcheck.record.state.sink import Sink
@@ -24,6 +24,8 @@ _CANDIDATES = 64
 
 
 class _Token:
+    """An object whose reference count is the number of live ops that hold it."""
+
     def __init__(self, clock: int) -> None:
         self.clock = clock
 
@@ -89,19 +91,27 @@ class GraphGrowth:
         recent = sys.getrefcount(self._last_round) + sys.getrefcount(self.this_round)
         return sys.getrefcount(self.all_rounds) - recent + 2  # each count has our own reference and the argument's
 
+    def _counts_in(self, op: Op) -> bool:
+        """A graph may be left from an earlier recording, which had another clock."""
+        return op.growth_tokens is not None and op.growth_tokens[0] is self.all_rounds
+
     def _find_holder(self) -> Holder | None:
-        old, saves = self._last_round.clock, self._index.alive()
+        old = self._last_round.clock
+        saves = self._index.alive()
         tensors = [item for item in gc.get_objects() if issubclass(type(item), torch.Tensor) and item.requires_grad]
-        names, saved = self._names.of_tensors(tensors), {id(save.tensor) for save in saves}
-        # The graph holds the inputs that it saved. Those are no cause, unless a variable holds them too.
+        names = self._names.of_tensors(tensors)
+        saved = {id(save.tensor) for save in saves}
+        # A saved input is alive because of the graph, not the other way round, unless a variable holds it too.
         held = [tensor for tensor in tensors if id(tensor) in names or id(tensor) not in saved]
         # What is left from before the first step, such as a test forward, is old but does not grow.
-        made = [(tensor, op) for tensor in held if (op := op_of(tensor)) and op.stack and op.clock]
+        made = [
+            (tensor, op) for tensor in held if (op := op_of(tensor)) and op.stack and op.clock and self._counts_in(op)
+        ]
         candidates = []
         for tensor, op in sorted(made, key=lambda pair: pair[1].clock)[:_CANDIDATES]:
             ops = (node.metadata.get(KEY) for node in walk([node_of(tensor)]))
             if olds := [other for other in ops if other and 0 < other.clock < old]:
-                # A total or a state is built on its own earlier value; a loss or a mean is merely built on those.
+                # Prefer a running total or a state, whose line recurs in its own graph, to what is computed from one.
                 accumulates = any(other is not op and other.stack == op.stack for other in olds)
                 order = op.clock >= old, not accumulates, id(tensor) not in names, op.clock
                 candidates.append((order, names.get(id(tensor)), stacks.resolve(op.stack) or stacks.UNKNOWN))

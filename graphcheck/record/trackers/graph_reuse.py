@@ -17,6 +17,8 @@ _WALKS_PER_SITE = 8
 
 
 class GraphReuse:
+    """The backward hook tells it of each backward; that hook and `Refusals` ask it about earlier ones."""
+
     def __init__(self) -> None:
         self._recent: deque[tuple[Backward, Mask]] = deque(maxlen=64)
         self._walks: Counter[Site] = Counter()

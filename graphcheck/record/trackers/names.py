@@ -21,6 +21,8 @@ from graphcheck.trace import Leaf, Module, Scope
 
 
 class TensorName(NamedTuple):
+    """What the user calls some memory."""
+
     name: str
     shape: tuple[int, ...]
     leaf: Leaf | None
@@ -28,6 +30,8 @@ class TensorName(NamedTuple):
 
 
 class NameFinder:
+    """Searches the stack for whichever tracker is about to put an object into an event."""
+
     def __init__(self, tensors: TensorTable, optimizers: OptimizerTable) -> None:
         self._tensors = tensors
         self._optimizers = optimizers
@@ -56,7 +60,8 @@ class NameFinder:
             info = self._tensors.by_id.get(id(tensor))
             if info is not None and info.bit and info.leaf.name is None:
                 self._searched |= info.bit
-                info.leaf.name, info.leaf.shape = name, shape_of(tensor)
+                info.leaf.name = name
+                info.leaf.shape = shape_of(tensor)
                 info.leaf.modules = tuple(Module(m.name, _count_parameters(m.value, sizes)) for m in modules)
                 info.leaf.training = vars(modules[-1].value).get("training", True) if modules else True
         self._name_optimizers({id(variable.value): variable.name for variable in found})
@@ -74,8 +79,10 @@ class NameFinder:
             unnamed.pop(key, None)
 
     def alias(self, whole: torch.Tensor, shard: torch.Tensor) -> None:
-        mine, theirs = self._tensors.of_leaf(whole).leaf, self._tensors.of_leaf(shard).leaf
-        mine.name, mine.modules = theirs.name, theirs.modules
+        mine = self._tensors.of_leaf(whole).leaf
+        theirs = self._tensors.of_leaf(shard).leaf
+        mine.name = theirs.name
+        mine.modules = theirs.modules
 
     def of_memory(self, storage: torch.UntypedStorage, region: Region, key: Hashable) -> TensorName | None:
         """The tensor that this region is, or is part of. Activations with one `key` have one name."""
@@ -104,18 +111,23 @@ class NameFinder:
         scopes = []
         for frame in stacks.frames():
             if stacks.owner(frame.f_code.co_filename) is Owner.USER:
-                scopes.append(scope := Scope({}, {}, {}))
+                scopes.append(scope := Scope({}, {}, {}, set(), {}))
                 for variable in variables.search(variables.visible_in(frame)):
                     self._add_to_scope(scope, variable)
         return tuple(scopes)
 
     def _add_to_scope(self, scope: Scope, variable: Variable) -> None:
-        value, kind = variable.value, type(variable.value)
+        value = variable.value
+        kind = type(variable.value)
         if issubclass(kind, torch.nn.Module) and len(variable.modules) < 3:
             if parameters := _parameters(value):
                 scope.modules[variable.code] = frozenset(self._tensors.of_leaf(p).leaf for p in parameters)
         elif kind in (list, tuple) and value and all(issubclass(type(item), torch.nn.Parameter) for item in value):
             scope.lists[variable.code] = frozenset(self._tensors.of_leaf(p).leaf for p in value)
+        elif kind in (list, tuple) and value and all(issubclass(type(item), torch.Tensor) for item in value):
+            scope.containers[variable.code] = kind
+        elif issubclass(kind, torch.amp.GradScaler):
+            scope.scalers.add(variable.code)
         elif variable.code and (tracked := self._optimizers.by_id.get(id(value))):
             scope.optimizers[variable.code] = tracked.described
 
@@ -146,7 +158,9 @@ def _named_tensors(found: list[Variable]) -> Iterator[tuple[torch.Tensor, str, t
 
 
 def _parameters(module: torch.nn.Module) -> list[torch.Tensor]:
-    found, seen, queue = {}, {id(module)}, [module]
+    found = {}
+    seen = {id(module)}
+    queue = [module]
     for current in queue:
         children, tensors = internals.module_members(current)
         found.update({id(t): t for t in tensors.values() if isinstance(t, torch.nn.Parameter)})

@@ -18,6 +18,8 @@ from graphcheck.trace import Leaf, Site
 
 
 class NonFiniteTracer:
+    """The backward hook makes one for each backward that it is to follow."""
+
     def __init__(self, tensors: TensorTable) -> None:
         self._tensors = tensors
         self._handles: list[Any] = []

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from graphcheck.record.readers import stacks, values
-from graphcheck.record.readers.functions import Args, Kwargs
+from graphcheck.record.readers.functions import ALIASING, Args, Kwargs
 from graphcheck.record.readers.values import Region, storage_of
 from graphcheck.record.state.context import Context
 from graphcheck.record.state.op import Op
@@ -24,6 +24,8 @@ REPLAY_KEY = "graphcheck.replay"  # in the metadata of a custom Function's node
 
 
 class Recomputation:
+    """The hooks tell it of checkpoints, and the function mode of each op inside one or inside a backward."""
+
     def __init__(self, context: Context, saves: Saves) -> None:
         self._context = context
         self._saves = saves
@@ -41,14 +43,15 @@ class Recomputation:
     @contextmanager
     def recomputing(self, segment: Segment) -> Iterator[None]:
         thread = self._context.thread
-        outer, thread.recomputing = thread.recomputing, segment
+        outer = thread.recomputing
+        thread.recomputing = segment
         try:
             yield
         finally:
             thread.recomputing = outer
 
     def saw(self, op: Op, inputs: list[torch.Tensor], targets: list[torch.Tensor], args: Args, kwargs: Kwargs) -> None:
-        if not inputs or op.name in ("detach", "data") or self._context.thread.in_other_hook or stacks.inside_fsdp():
+        if not inputs or op.name in ALIASING or self._context.thread.in_other_hook or stacks.inside_fsdp():
             return
         read = [tensor for tensor in inputs if not any(tensor is target for target in targets)]
         if op.name.endswith("_like") or op.name.startswith("new_"):
@@ -112,16 +115,20 @@ class Recomputation:
         if not first or first.name != op.name or not same_line or len(first.weights) != len(read):
             playback.calls = iter(())  # the two runs took different paths, as they may with grad mode on and off
             return
-        save, difference = Save(Op(op.name, op.clock), 0), None
+        save = Save(Op(op.name, op.clock), 0)
+        difference = None
         if repr(settings) != repr(first.settings) and len(settings) == len(first.settings):
             old, new = next(pair for pair in zip(first.settings, settings, strict=True) if len({*map(repr, pair)}) > 1)
-            save.op.stack, save.holding = first.stack, "recompute"
+            save.op.stack = first.stack
+            save.holding = "recompute"
             difference = f"{op.name} is called with {new!r} in place of {old!r}"
         for weight, tensor in zip(first.weights, read, strict=True):
             if weight and weight.tensor is not None and weight.tensor is not tensor:
-                old_sum, new_sum = values.checksum(weight.tensor), values.checksum(tensor)
+                old_sum = values.checksum(weight.tensor)
+                new_sum = values.checksum(tensor)
                 if None not in (old_sum, new_sum) and old_sum != new_sum:
-                    save, difference = weight, f"{op.name} gets another tensor in its place"
+                    save = weight
+                    difference = f"{op.name} gets another tensor in its place"
                     break
         if difference and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in read):
             playback.calls = iter(())

@@ -22,6 +22,8 @@ from graphcheck.trace import Backward, FreedGraph, NoGraph, RefusedWrite, Unwrit
 
 
 class Refusals:
+    """The backward hook and the function mode hand it PyTorch's error, and it emits the matching event."""
+
     def __init__(
         self,
         context: Context,
@@ -57,7 +59,8 @@ class Refusals:
             self._reductions.marked_twice(message, backward)
 
     def _freed(self, message: str, run: RunningBackward, roots: list[Any]) -> None:
-        backward, ops = run.backward, [op for _, op in walk_ops(roots) if op]
+        backward = run.backward
+        ops = [op for _, op in walk_ops(roots) if op]
         found = next(((op, op.freed_by) for op in ops if op.freed_by and op.freed_by is not backward), None)
         found = found or self._reuse.freed(roots)
         if not found and run.has_nested:  # an earlier checkpoint segment of this same backward freed it
@@ -86,7 +89,8 @@ class Refusals:
             return
         with self._sink.guard():
             base = target if (viewed := base_of(target)) is None else viewed
-            leaf, maker = None, op_of(target)
+            leaf = None
+            maker = op_of(target)
             made, made_by = (maker.stack, maker.name) if maker else (None, None)
             if kind in (Unwritable.LEAF, Unwritable.VIEW_OF_LEAF):
                 info = self._tensors.of_leaf(base)

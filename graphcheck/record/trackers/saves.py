@@ -26,10 +26,12 @@ __tracebackhide__ = True  # from pytest
 
 
 class _Peeked(Exception):
-    pass
+    """Carries a save out of the unpack hook, before anything is unpacked."""
 
 
 class Saves:
+    """The saved-tensor hooks call it, as does whatever else sees a tensor being kept for a backward."""
+
     def __init__(self, context: Context, sink: Sink, index: SavedTensorIndex, shared_memory: SharedMemory) -> None:
         self._context = context
         self._sink = sink
@@ -41,11 +43,13 @@ class Saves:
         """A record for a tensor that reaches the backward by a way that PyTorch does not check."""
         save = Save(op, 0 if tensor.is_inference() else version_of(tensor))
         save.holding = holding
-        op.has_saves, op.stack = True, op.stack or stacks.capture()
+        op.has_saves = True
+        op.stack = op.stack or stacks.capture()
         if isinstance(tensor, torch.nn.Parameter) or holding == "attribute":
             save.tensor = tensor if tensor.is_leaf else tensor.detach()
         elif (storage := storage_of(tensor)) is not None:
-            save.storage, save.region = weakref.ref(storage), Region.of(tensor)
+            save.storage = weakref.ref(storage)
+            save.region = Region.of(tensor)
         call = self._context.thread.call
         self.enlist(save, tensor, call[2] if call else None, is_data=not tensor.requires_grad)
         return save
@@ -69,7 +73,8 @@ class Saves:
             self._shared_memory.guard_if_shared(save, tensor)
 
     def fail_version_check(self, save: Save, tensor: torch.Tensor) -> None:
-        run, node = self._context.backward(), internals.current_node()
+        run = self._context.backward()
+        node = internals.current_node()
         if run and node:
             self._context.note_stale(save, node, raises=True)
             if not self._context.strict:
@@ -83,7 +88,8 @@ class Saves:
         raise version_error(tensor, maker, 0, save.version)
 
     def check_values(self, save: Save, tensor: torch.Tensor) -> None:
-        run, node = self._context.backward(), internals.current_node()
+        run = self._context.backward()
+        node = internals.current_node()
         if run and node and not save.exempt:
             with self._sink.guard():
                 stepped_shard = save.before is SHARD_STEPPED

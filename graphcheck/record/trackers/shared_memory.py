@@ -17,6 +17,8 @@ from graphcheck.trace import Write
 
 
 class SharedMemory:
+    """The hooks tell it when memory is shared, and `Saves` shows it each new save."""
+
     def __init__(self, context: Context, index: SavedTensorIndex) -> None:
         self._context = context
         self._index = index
@@ -37,7 +39,8 @@ class SharedMemory:
 
     def borrowed(self, tensor: torch.Tensor, how: str = "as_tensor") -> None:
         if (storage := storage_of(tensor)) is not None and not storage.resizable():
-            self._shared[storage], self.shares_any = (how, stacks.capture()), True
+            self._shared[storage] = (how, stacks.capture())
+            self.shares_any = True
 
     def guard_if_shared(self, save: Save, tensor: torch.Tensor) -> None:
         """NumPy marks a storage as not resizable, also where no call that we see has shared it."""

@@ -25,7 +25,7 @@ class StaleReads:
         shape = shape_of(save.tensor) if save.tensor is not None else save.region.shape if save.region else ()
         key = save.op.stack, stale.write.site, shape, stale.node.name(), save.op.uses
         found = self._names.of_memory(*place, key) if place else None
-        # A variable may hold an activation by chance; the expression that made it says more.
+        # For an activation, the expression that made it says more than a variable that happens to hold it.
         named = found if found and (found.is_member or not save.made_at) else None
         return StaleRead(
             holding=save.holding,
@@ -39,6 +39,7 @@ class StaleReads:
             name=named.name if named else None,
             shape=named.shape if named else shape,
             leaf=named.leaf if named else None,
+            is_member=bool(named and named.is_member),
             made_at=None if named else stacks.resolve(save.made_at),
             leads_to=self._tensors.leaves(op.upstream),
             retained_by=stale.retained_by,

@@ -15,6 +15,8 @@ from graphcheck.trace import UnoptimizedCheck
 
 
 class Unoptimized:
+    """The optimizer hooks call it after each step, and it emits `UnoptimizedCheck`."""
+
     def __init__(self, sink: Sink, tensors: TensorTable, optimizers: OptimizerTable) -> None:
         self._sink = sink
         self._tensors = tensors

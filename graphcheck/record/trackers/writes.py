@@ -22,6 +22,8 @@ from graphcheck.trace import Optimizer, Write
 
 
 class _WrittenTensor(NamedTuple):
+    """One target of a write, as it was before."""
+
     tensor: torch.Tensor
     storage: torch.UntypedStorage
     version: int
@@ -30,6 +32,8 @@ class _WrittenTensor(NamedTuple):
 
 
 class PendingWrite(NamedTuple):
+    """What `Writes.begin` keeps for `Writes.end`."""
+
     op: Op
     targets: list[_WrittenTensor]
     optimizer: Optimizer | None
@@ -37,6 +41,8 @@ class PendingWrite(NamedTuple):
 
 
 class Writes:
+    """The function mode calls it around each in-place op, and the optimizer hooks around each step."""
+
     def __init__(
         self, context: Context, index: SavedTensorIndex, autocast_cache: AutocastCache, gradients: Gradients
     ) -> None:

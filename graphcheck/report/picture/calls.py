@@ -24,6 +24,8 @@ class Moment(NamedTuple):
 
 @dataclass(eq=False)
 class Row:
+    """One line of the table: a call, and what it does to which leaves."""
+
     moment: Moment
     span: Span
     code: str
@@ -34,6 +36,8 @@ class Row:
 
 
 class CallOrder:
+    """The rows that `timeline` draws."""
+
     def __init__(self, result: Result, groups: list[FindingGroup]) -> None:
         self._rows: dict[Moment, Row] = {}
         self._sites: dict[int, Site] = {}
@@ -104,8 +108,10 @@ class CallOrder:
         return self._rows.setdefault(moment, Row(moment, span, files.line(span.file, span.line).strip(), site))
 
     def _mark_overwrite(self, overwrite: Overwrite) -> None:
-        conflict, read = overwrite.finding.conflicts[0], overwrite.read
-        write, backward = conflict.write, conflict.backward
+        conflict = overwrite.finding.conflicts[0]
+        read = overwrite.read
+        write = conflict.write
+        backward = conflict.backward
         saves = self._between(min(read.saved_clock, write.clock), read.saved_at, overwrite.saves.span)
         if write.optimizer:
             writes = self._call(write.clock, write.site, f"{write.optimizer.name}.step()")

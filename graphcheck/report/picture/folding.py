@@ -14,6 +14,8 @@ _PATH_ENDS = 4  # of a long path, this many nodes at each end
 
 @dataclass(frozen=True)
 class Folding:
+    """Which nodes of a graph are drawn, and behind which the others are hidden."""
+
     path: list[int]  # from the loss to the focus
     kept: set[int]
     folds: dict[int, int]  # for each other node, the nearest kept one on its way from the loss

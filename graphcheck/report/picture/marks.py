@@ -16,6 +16,8 @@ MAX_CAUSES = 4
 
 
 class Mark(NamedTuple):
+    """One label of a finding, as a badge."""
+
     tag: str  # "2", or "B2" among several causes
     words: str
     span: Span

@@ -9,11 +9,17 @@ from typing import NamedTuple
 
 from graphcheck.report.text import printable
 
-SANS, MONO = "Helvetica", "Courier"
-INK, MUTED, RULE, PAPER = "#1f2328", "#59636e", "#d1d9e0", "#ffffff"
+SANS = "Helvetica"
+MONO = "Courier"
+INK = "#1f2328"
+MUTED = "#59636e"
+RULE = "#d1d9e0"
+PAPER = "#ffffff"
 
 
 class Colours(NamedTuple):
+    """A colour for lines and text, and a pale one for backgrounds."""
+
     strong: str
     tint: str
 

@@ -19,12 +19,17 @@ from graphcheck.trace import Backward, Leaves, Step
 
 MAX_OF_A_KIND = 8  # networks, losses and optimizers
 
-_NETWORK, _LOSS, _OPTIMIZER, _TENSOR = "#ddebf7", "#e3f4dc", "#f0f0f3", "#ffdfa8"
+_NETWORK = "#ddebf7"
+_LOSS = "#e3f4dc"
+_OPTIMIZER = "#f0f0f3"
+_TENSOR = "#ffdfa8"
 _Item = TypeVar("_Item")
 
 
 @dataclass
 class _Box:
+    """One node of the map."""
+
     name: str
     title: str
     details: list[str]
@@ -64,8 +69,11 @@ def draw(result: Result) -> Page:
 
 
 class _Map:
+    """Builds the drawing for `draw`."""
+
     def __init__(self, page: Page) -> None:
-        self.page, result = page, page.result
+        self.page = page
+        result = page.result
         self.boxes: list[_Box] = []
         self.edges: dict[tuple[str, str], dict[str, str]] = {}
         self._extras: dict[object, _Box] = {}
@@ -120,7 +128,8 @@ class _Map:
     def mark_overwrite(self, overwrite: Overwrite) -> None:
         finding, read, saves, writes, needs = overwrite
         unbroken_shape = phrases.shape(read.shape).replace(" ", "\N{NO-BREAK SPACE}")
-        colours, tensor = saves.colours, f"{clip(overwrite.name, 60)} {unbroken_shape}"
+        colours = saves.colours
+        tensor = f"{clip(overwrite.name, 60)} {unbroken_shape}"
         holder = next(iter(self._holding(frozenset([read.leaf] if read.leaf else []))), None)
         if holder is None:
             holder = self._extra(tensor, overwrite.name, phrases.shape(read.shape), shape="note", fillcolor=_TENSOR)
@@ -161,7 +170,8 @@ class _Map:
             for box in self._holding(group.leaves):
                 self._thicken((box.name, line.name), group.colours, dir="none", style="dotted")
         for blame, use in (finding.sites for finding in group.findings):
-            tail, head = blame and calls.get(blame), use and calls.get(use)
+            tail = blame and calls.get(blame)
+            head = use and calls.get(use)
             if tail and head and (tail.name, head.name) in self.edges:
                 self._thicken((tail.name, head.name), group.colours)
 

@@ -17,6 +17,8 @@ _MAX_SIBLINGS = 4
 
 @dataclass(frozen=True, eq=False)
 class Network:
+    """Parameters that the map shows as one box, and the optimizers that own them."""
+
     name: str
     leaves: Leaves
     owners: tuple[str, ...]

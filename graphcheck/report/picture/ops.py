@@ -13,7 +13,10 @@ from graphcheck.report.picture.markup import MUTED, SEVERITIES, cell, clip, para
 from graphcheck.report.picture.page import Page
 from graphcheck.trace import Backward, Graph
 
-_OP, _LEAF, _SAVED, _LOSS = "#e4e4e4", "lightblue", "#ffc266", "#caff70"
+_OP = "#e4e4e4"
+_LEAF = "lightblue"
+_SAVED = "#ffc266"
+_LOSS = "#caff70"
 _MAX_EDGES = 200  # a layout takes long where they cross
 _THICK = {"color": SEVERITIES["error"].strong, "penwidth": "3"}
 

@@ -19,8 +19,11 @@ _LINE = 135  # characters of small print
 
 
 class Page:
+    """The drawing, with the heading above it and the legend below. Both views fill one."""
+
     def __init__(self, result: Result, direction: str) -> None:
-        self.result, self.groups = result, marks.groups(result)
+        self.result = result
+        self.groups = marks.groups(result)
         self.drawing = graphviz.Digraph("cluster_drawing")
         self.sections: list[str] = []
         self.legend: list[tuple[str, str]] = []  # a symbol, and its meaning
@@ -50,7 +53,8 @@ class Page:
 
     def _header(self) -> Iterator[str]:
         for group in self.groups:
-            first, shown = group.findings[0], group.marks[:_MAX_MARKS]
+            first = group.findings[0]
+            shown = group.marks[:_MAX_MARKS]
             where = f"{clip(files.shown_path(first.blame.file), 70)}:{first.blame.line}"
             kind = f"{group.letter}  {first.severity}[{first.rule}]".strip()
             yield text(kind, colour=group.colours.strong, bold=True) + text(f"   {where}", colour=MUTED)
@@ -69,7 +73,7 @@ class Page:
             if rows:
                 yield table(rows, cellpadding=3)
             if first.fixes:
-                yield paragraph(f"help: {first.fixes[0].summary}", _LINE)
+                yield paragraph(summary.help_line(first.fixes[0]), _LINE)
             yield text("")
         if not self.groups:
             yield paragraph(summary.headline(self.result), 85, size=16, bold=True)

@@ -25,7 +25,8 @@ def add(page: Page, networks: list[Network]) -> None:
     stressed: dict[tuple[str, Row], Colours] = {}
     for lane, row, word, colours in _stresses(calls, page.groups, networks):
         if word and (lane, row) not in stressed:
-            effects[lane, row], stressed[lane, row] = word, colours
+            effects[lane, row] = word
+            stressed[lane, row] = colours
     lanes = list(dict.fromkeys(lane for lane, _ in effects))
 
     shown = _most_telling(rows)
@@ -70,7 +71,8 @@ def _most_telling(rows: list[Row]) -> set[Row]:
 
 
 def _with_gaps(rows: list[Row], shown: set[Row]) -> Iterator[tuple[Row, bool]]:
-    clock, skipped = rows[0].moment.clock, False
+    clock = rows[0].moment.clock
+    skipped = False
     for row in rows:
         skipped |= row.moment.clock > clock + (not row.moment.phase)
         clock = row.moment.clock

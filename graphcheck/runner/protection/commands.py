@@ -23,6 +23,8 @@ _SKIPS_SITECUSTOMIZE = r"-[bBdiOPqsuv]*[IES][a-zA-Z]*"
 
 
 class Command(NamedTuple):
+    """A command line that the script ran, and in which working directory."""
+
     line: str
     directory: str
     failed: bool = False
@@ -49,7 +51,8 @@ def install(overlay: Overlay, log: str, variable: str) -> None:
         return noted
 
     def system(command: Any) -> int:
-        noted, status = note(command), posix.system(command)
+        noted = note(command)
+        status = posix.system(command)
         if noted and status:
             write(noted._replace(failed=True))
         return status
@@ -59,7 +62,8 @@ def install(overlay: Overlay, log: str, variable: str) -> None:
         return getattr(posix, name)(path, argv, *environment, **options)
 
     def patch_popen(subprocess: Any) -> None:
-        original, original_wait = subprocess.Popen._execute_child, subprocess.Popen.wait
+        original = subprocess.Popen._execute_child
+        original_wait = subprocess.Popen.wait
         running: WeakKeyDictionary[Any, Command] = WeakKeyDictionary()
 
         @functools.wraps(original)
@@ -80,7 +84,8 @@ def install(overlay: Overlay, log: str, variable: str) -> None:
                 write(noted._replace(failed=True))
             return status
 
-        subprocess.Popen._execute_child, subprocess.Popen.wait = execute_child, wait
+        subprocess.Popen._execute_child = execute_child
+        subprocess.Popen.wait = wait
 
     os.system = Patch(posix.system, system)
     for name in ("execv", "execve", "posix_spawn", "posix_spawnp"):

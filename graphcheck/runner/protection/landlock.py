@@ -10,14 +10,19 @@ import sys
 from collections.abc import Iterable
 
 # The first versions of Landlock that can allow a move between folders, and that can refuse a truncation.
-ALLOWS_MOVES, REFUSES_TRUNCATION = 2, 3
+ALLOWS_MOVES = 2
+REFUSES_TRUNCATION = 3
 
 # From linux/landlock.h and linux/prctl.h.
-_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
+_CREATE_RULESET = 444
+_ADD_RULE = 445
+_RESTRICT_SELF = 446
 _QUERY_VERSION = 1
 _RULE_PATH_BENEATH = 1
 _SET_NO_NEW_PRIVS = 38
-_WRITE_FILE, _MOVE, _TRUNCATE = 1 << 1, 1 << 13, 1 << 14
+_WRITE_FILE = 1 << 1
+_MOVE = 1 << 13
+_TRUNCATE = 1 << 14
 _REMOVE_AND_MAKE = sum(1 << bit for bit in range(4, 13))
 
 

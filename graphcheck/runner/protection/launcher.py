@@ -8,18 +8,18 @@ import sys
 from pathlib import Path
 
 from graphcheck.runner.protection import landlock, mounts
-from graphcheck.runner.protection.plan import VARIABLE, Plan
+from graphcheck.runner.protection.terms import VARIABLE, Terms
 
 
 def main(*command: str) -> None:
     scratch = Path(os.environ[VARIABLE])
-    plan = Plan.read(scratch)
-    writable = [scratch, *(Path(folder) for folder in plan.writable if not Path(folder).is_relative_to(scratch))]
+    terms = Terms.read(scratch)
+    writable = [scratch, *(Path(folder) for folder in terms.writable if not Path(folder).is_relative_to(scratch))]
     try:
-        covered = mounts.cover([Path(folder) for folder in plan.projects], writable, scratch)
+        covered = mounts.cover([Path(folder) for folder in terms.projects], writable, scratch)
         version = landlock.restrict(map(str, (*writable, *covered)))
         identities = {str(folder): mounts.identity(str(folder)) for folder in covered}
-        plan._replace(covered=identities, landlock=version).write(scratch)
+        terms._replace(covered=identities, landlock=version).write(scratch)
         for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(ignored_by_python, signal.SIG_DFL)
         os.execvp(command[0], command)

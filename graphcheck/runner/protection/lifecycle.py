@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from graphcheck.runner.helpers import helper_command
+from graphcheck.runner.helper_command import helper_command
 from graphcheck.runner.protection import commands, mounts, native, patches
 from graphcheck.runner.protection.commands import Command
 from graphcheck.runner.protection.overlay import Overlay
-from graphcheck.runner.protection.plan import VARIABLE, Plan
+from graphcheck.runner.protection.terms import VARIABLE, Terms
 
 _COMMAND_LOG = "commands"
 _PATCHED = "patched"
@@ -59,8 +59,8 @@ def prepare(scratch: Path, writable: Sequence[Path], projects: Sequence[Path] = 
     folders = [scratch / "tmp", scratch / "build", *writable, *caches.values(), *map(Path, _SYSTEM_FOLDERS)]
     projects = [folder.resolve() for folder in projects]
     wanted = [*filter(None, map(_repository_around, projects)), *projects]
-    plan = Plan([str(folder.resolve()) for folder in folders], made, [*dict.fromkeys(map(str, wanted))], {}, 0)
-    plan.write(scratch)
+    terms = Terms([str(folder.resolve()) for folder in folders], made, [*dict.fromkeys(map(str, wanted))], {}, 0)
+    terms.write(scratch)
     (scratch / _COMMAND_LOG).touch()
     return {
         VARIABLE: str(scratch),
@@ -80,9 +80,9 @@ def command(argv: list[str]) -> list[str]:
 def install() -> None:
     """Patch this process, if its environment came from `prepare`."""
     if (scratch := os.environ.get(VARIABLE)) and not isinstance(os.stat, patches.Patch):
-        plan = Plan.read(Path(scratch))
-        covered = [folder for folder, identity in plan.covered.items() if mounts.identity(folder) == identity]
-        overlay = Overlay(scratch, [*plan.writable, *covered], plan.made)
+        terms = Terms.read(Path(scratch))
+        covered = [folder for folder, identity in terms.covered.items() if mounts.identity(folder) == identity]
+        overlay = Overlay(scratch, [*terms.writable, *covered], terms.made)
         Path(scratch, _PATCHED).touch()
         patches.install(overlay)
         native.install(overlay)
@@ -92,19 +92,20 @@ def install() -> None:
 def relies_on_patches() -> bool:
     """Whether files are to be protected, and a process without our patches could change them."""
     scratch = os.environ.get(VARIABLE)
-    return scratch is not None and not Plan.read(Path(scratch)).landlock
+    return scratch is not None and not Terms.read(Path(scratch)).landlock
 
 
 def summarize(scratch: Path) -> Protection:
     """Read what happened from `scratch`, however the run ended."""
-    plan, overlay = Plan.read(scratch), Overlay(str(scratch), [])
+    terms = Terms.read(scratch)
+    overlay = Overlay(str(scratch), [])
     unseen = overlay.changes()
     return Protection(
-        landlock=plan.landlock,
-        covered=tuple(plan.covered),
-        writable=tuple(plan.writable),
+        landlock=terms.landlock,
+        covered=tuple(terms.covered),
+        writable=tuple(terms.writable),
         patched=(scratch / _PATCHED).exists(),
-        held_back=tuple(sorted({*unseen, *mounts.changes(list(plan.covered), scratch)})),
+        held_back=tuple(sorted({*unseen, *mounts.changes(list(terms.covered), scratch)})),
         unseen=frozenset(unseen),
         unseen_folders=frozenset(path for path in unseen if os.path.isdir(overlay.locate(path))),
         commands=commands.read(scratch / _COMMAND_LOG),
@@ -119,7 +120,8 @@ def _repository_around(folder: Path) -> Path | None:
 
 def _shared_caches() -> dict[str, Path]:
     """The library caches that exist and are no part of the project."""
-    project, home = Path.cwd(), Path(os.path.expanduser("~")).resolve()
+    project = Path.cwd()
+    home = Path(os.path.expanduser("~")).resolve()
     base = Path(os.environ.get("XDG_CACHE_HOME") or home / ".cache")
     caches = {}
     for variable, default in _SHARED_CACHES.items():

@@ -15,8 +15,11 @@ from itertools import islice
 from pathlib import Path
 
 # From linux/sched.h and linux/mount.h.
-_NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000
-_BIND, _RECURSIVE, _SLAVE = 0x1000, 0x4000, 0x80000
+_NEW_MOUNTS = 0x20000
+_NEW_USERS = 0x10000000
+_BIND = 0x1000
+_RECURSIVE = 0x4000
+_SLAVE = 0x80000
 
 _FOLDERS_TRIED = 64
 
@@ -100,7 +103,8 @@ def _writable_folders(root: Path) -> Iterator[Path]:
 
 
 def _enter_private_mounts() -> None:
-    user, group = os.geteuid(), os.getegid()
+    user = os.geteuid()
+    group = os.getegid()
     if user:  # others may mount only in a user namespace, where they stay who they are
         _call("unshare", _NEW_USERS)
         Path("/proc/self/setgroups").write_text("deny")

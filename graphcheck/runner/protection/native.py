@@ -78,7 +78,8 @@ def _adapt_library(overlay: Overlay, openers: list[_Opener], module: ModuleType)
             patching.replace_class(module, name, adapted)
             continue
         if owner is module:
-            adapted.__module__, adapted.__qualname__ = module.__name__, name  # where pickle will look
+            adapted.__module__ = module.__name__  # where pickle will look
+            adapted.__qualname__ = name
         elif isinstance(inspect.getattr_static(owner, name), staticmethod):
             adapted = staticmethod(adapted)
         setattr(owner, name, adapted)

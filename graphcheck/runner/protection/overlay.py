@@ -27,6 +27,8 @@ _DRAFT = ".graphcheck-draft-"
 
 
 class Overlay:
+    """Maps the paths that the script uses to where their contents are. The patches call it."""
+
     def __init__(self, scratch: str, writable: Sequence[str], made: Sequence[str] = ()) -> None:
         """`made` are writable folders that we made. The script does not see one until it makes or fills it."""
         self._scratch = scratch
@@ -79,14 +81,16 @@ class Overlay:
         elif name.startswith(self._upper + "/"):  # a native library may hand back the location that we gave it
             name = self.path_of(name)
         pending = name.split("/")[::-1]
-        path, links = "", 0
+        path = ""
+        links = 0
         changed_below = True  # once false, the walk needs only the real tree
         while pending:
             part = pending.pop()
             if part in ("", "."):
                 continue
             if part == "..":
-                path, changed_below = path.rpartition("/")[0], True
+                path = path.rpartition("/")[0]
+                changed_below = True
                 continue
             child = f"{path}/{part}"
             if child in _KERNEL_LINKS:
@@ -108,11 +112,13 @@ class Overlay:
                     raise _error(errno.ELOOP)
                 target = posix.readlink(location)
                 pending += target.split("/")[::-1]
-                path, changed_below = "" if target.startswith("/") else path, True
+                path = "" if target.startswith("/") else path
+                changed_below = True
             elif pending and not stat.S_ISDIR(mode):
                 raise _error(errno.ENOTDIR)
             else:
-                path, changed_below = child, changed_below and posix.access(self._upper + child, os.F_OK)
+                path = child
+                changed_below = changed_below and posix.access(self._upper + child, os.F_OK)
         return path or "/"
 
     def locate(self, path: str) -> str:
@@ -173,7 +179,8 @@ class Overlay:
         """Where to change the existing `path`. A folder is copied without its entries."""
         if self.is_exempt(path):
             return path
-        location, copy = self.locate(path), self._upper + path
+        location = self.locate(path)
+        copy = self._upper + path
         status = posix.lstat(location)
         if location == copy:
             return copy
@@ -223,7 +230,8 @@ class Overlay:
         self._hide(target)
 
     def link(self, source: str, target: str) -> None:
-        destination, origin = self.create(target), self.copy_up(source)
+        destination = self.create(target)
+        origin = self.copy_up(source)
         try:
             posix.link(origin, destination, follow_symlinks=False)
         except OSError as error:

@@ -97,6 +97,8 @@ def _open(file: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 class FileIO(io.FileIO, metaclass=ClassStandIn):  # type: ignore[metaclass]  # only the stubs give it ABCMeta
+    """Opens through the overlay, as `open` does."""
+
     native = io.FileIO
 
     def __init__(self, file: Any, mode: str = "r", closefd: bool = True, opener: Any = None) -> None:

@@ -18,7 +18,7 @@ from graphcheck.runner.protection import landlock
 from graphcheck.runner.protection import lifecycle as protection
 from tests.sandbox import CONFINED, can_confine
 
-REPOSITORY = Path(__file__).parents[1]
+REPOSITORY = Path(__file__).parents[2]
 each_level = pytest.mark.parametrize("kernel", ["neither", "landlock", "mount+landlock"])
 
 
@@ -51,7 +51,7 @@ class Project:
         added = protection.prepare(scratch, writable, [self.folder])
         if not can_confine(kernel):
             pytest.skip(f"this kernel cannot stand in for one with {kernel}")
-        argv = [sys.executable, CONFINED, kernel, "/", *protection.command(argv)]
+        argv = [sys.executable, "-I", CONFINED, kernel, "/", *protection.command(argv)]
         search_path = os.pathsep.join([str(self.root / "site"), str(REPOSITORY)])
         environment = {**os.environ, **self.environment, **added, "PYTHONPATH": search_path}
         self.result = subprocess.run(argv, cwd=self.folder, env=environment, capture_output=True, text=True)

@@ -10,8 +10,8 @@ from graphcheck import phrases
 from graphcheck.analysis.overwrites import Conflict
 from graphcheck.fixes import layout
 from graphcheck.fixes.edits import File, NotApplicable, Splice
-from graphcheck.fixes.program import Program, runs, written
-from graphcheck.fixes.strategies import confine, move
+from graphcheck.fixes.program import Program, runs
+from graphcheck.fixes.strategies import _confine
 from graphcheck.source import dataflow
 from graphcheck.trace import Backward, Scope
 
@@ -28,17 +28,21 @@ class EarlyGradients:
 
     def take(self, conflicts: Sequence[Conflict]) -> None:
         """For the conflicts of one backward, of which the first has the earliest write."""
-        program, conflict, backward = self.program, conflicts[0], conflicts[0].backward
+        program = self.program
+        conflict = conflicts[0]
+        backward = conflicts[0].backward
         file, block, step, _ = common = program.common_block(conflict.write.site, backward.site)
         statements = list(dataflow.flattened(common.stretch))
         own = file.statement_at(backward.site.span)
-        if not common.in_order or own not in statements:
+        if not common.in_order or own not in statements or backward.site in program.result.reentrant:
             raise NotApplicable
         between = statements[: statements.index(own)]
         guards = [s for s in file.statements_around(own) if isinstance(s, ast.If) and s in ast.walk(common.second)]
         tests = [guard.test for guard in guards]
         hoisted = dataflow.feeding(between, set().union(*map(dataflow.reads, [own, *tests])))
-        hoisted = [statement for statement in hoisted if not move.is_scaler_update(statement)]
+        hoisted = [statement for statement in hoisted if not program.is_scaler_update(statement)]
+        if any(statement in ast.walk(step) for statement in hoisted):  # the gradient would be taken before it
+            raise NotApplicable
         self._check(file, conflicts, between, hoisted, tests)
         hoisted = [statement for statement in hoisted if statement not in self._hoisted]
         self._hoisted.update(hoisted)
@@ -68,12 +72,12 @@ class EarlyGradients:
         hoisted: list[ast.stmt],
         tests: list[ast.expr],
     ) -> None:
-        if any(map(move.is_scaler_update, between)) or any(dataflow.called(test) - {"len"} for test in tests):
+        if any(map(self.program.is_scaler_update, between)) or any(dataflow.called(test) - {"len"} for test in tests):
             raise NotApplicable
         if self.program.trains_in(file, hoisted):
             raise NotApplicable
         for conflict in conflicts:
-            fresh = (layer for layer in conflict.backward.layers if layer.uses & written(conflict))
+            fresh = (layer for layer in conflict.backward.layers if layer.uses & conflict.written)
             if any(runs(file, statement, layer.site) for layer in fresh for statement in hoisted):
                 raise NotApplicable
         for statement in hoisted:  # it must not take a name from a statement that it passes
@@ -82,22 +86,25 @@ class EarlyGradients:
                 raise NotApplicable
 
     def _lines(self, file: File, conflict: Conflict, own: ast.stmt, retains: bool) -> tuple[list[str], list[str]]:
-        backward, step = conflict.backward, layout.indent_step(file)
-        _, call = confine.backward_call(self.program, backward)
+        backward = conflict.backward
+        step = layout.indent_step(file)
+        _, call = _confine.backward_call(self.program, backward)
         if not (isinstance(own, ast.Expr) and own.value is call and isinstance(call.func, ast.Attribute)):
             raise NotApplicable
         keywords = {keyword.arg: file.code(keyword.value) for keyword in call.keywords}
         if call.args or keywords.keys() - {"inputs", "retain_graph"} or backward.site.library:
             raise NotApplicable
         given = keywords.get("inputs")
-        expression = given or confine.parameters_for(self.program, backward)
+        expression = given or _confine.parameters_for(self.program, backward)
         if given and not given.startswith(("list(", "[")):
             expression = f"list({given})"
         loss = phrases.loss(backward.site)
         stem = re.sub(r"^loss_?|_?loss$", "", loss) if loss.isidentifier() else ""
         stem = stem if stem.isidentifier() else loss if loss.isidentifier() else "early"
-        parameters, gradients = self._name(file, f"{stem}_params"), self._name(file, f"{stem}_grads")
-        parameter, gradient = layout.unused_name(file, "param"), layout.unused_name(file, "grad")
+        parameters = self._name(file, f"{stem}_params")
+        gradients = self._name(file, f"{stem}_grads")
+        parameter = layout.unused_name(file, "param")
+        gradient = layout.unused_name(file, "grad")
         options = "retain_graph=True, " * retains + "allow_unused=True"
         taking = [
             f"{parameters} = {expression}",
@@ -113,8 +120,9 @@ class EarlyGradients:
         """Whether a clear just above the backward, and as unconditional, leaves nothing to add to."""
         file = self.program.sources[conflict.backward.site.span.file]
         own = file.statement_at(conflict.backward.site.span)
-        block, left = file.block_of(own), set(self.program.applied(conflict.backward))
-        scope = conflict.backward.scopes[0] if conflict.backward.scopes else Scope({}, {}, {})
+        block = file.block_of(own)
+        left = set(self.program.applied(conflict.backward))
+        scope = conflict.backward.scopes[0] if conflict.backward.scopes else Scope({}, {}, {}, set(), {})
         owners = scope.modules | {name: optimizer.parameters for name, optimizer in scope.optimizers.items()}
         for statement in reversed(block[: block.index(own)]):
             match statement:

@@ -16,7 +16,7 @@ import pytest
 import torch
 from torch import nn
 
-REPOSITORY = Path(__file__).parents[1]
+REPOSITORY = Path(__file__).parents[2]
 
 
 def saved(value, save=torch.save):

@@ -63,7 +63,7 @@ def test_a_deep_graph_is_freed(check, name):
     """On a small stack, so that a few thousand ops overflow it as surely as a hundred thousand would the usual one."""
     program = """
 import threading
-N, LOOP = 12_000, "def loop(x, w, n: int):\\n  for _ in range(n):\\n    x = x * w\\n  return x"
+N, LOOP = 12_000, "def loop(x, w, n: int):\\n  for _ in range(n):\\n    x = x * w\\n  return x\\n"
 def train():
     torch._C._set_graph_executor_optimize(False)
     weight, state = nn.Parameter(torch.ones(1)), torch.ones(1)
@@ -111,7 +111,9 @@ hidden.sum().backward()
 
 @pytest.mark.parametrize("base", ["Exception", "RuntimeError", "BaseException"])
 def test_an_exception_from_a_signal_handler_reaches_the_script(check, base):
-    observed = check(TRAINING + SIGNALS.format(base=base, install="signal.signal(signal.SIGVTALRM, handler)"))
+    observed = check(
+        TRAINING + SIGNALS.format(base=base, install="signal.signal(signal.SIGVTALRM, handler)"), on_main_thread=True
+    )
     assert observed.printed == "150 150 True None\n"
     # And we still see everything afterwards.
     assert [f.blame.line for f in observed.findings if f.rule == "inplace-overwrite"] == [observed.marked("blame")]

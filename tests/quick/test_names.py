@@ -159,4 +159,7 @@ def test_a_fault_inside_a_library_blames_the_users_line_and_shows_the_librarys(p
     """)
     assert observed.only("inplace-overwrite").blame.line == observed.marked("blame")
     assert "::: site-packages/vendor.py:3:5" in observed.text
-    assert "help: in vendor.py, write it out of place: hidden = hidden + 1" in observed.text
+    assert (
+        "+     hidden = hidden + 1" in observed.text
+        and "--- site-packages/vendor.py" in observed.findings[0].fixes[0].diff
+    )

@@ -1,16 +1,18 @@
 """The edits that are proposed, judged by an oracle that shares nothing with the verifier."""
 
 import textwrap
+from dataclasses import replace
 
 import pytest
 
 from benchmarks import random_repairs as oracle
+from graphcheck.findings import Fix
 from graphcheck.fixes import plan
 from graphcheck.fixes.edits import Sources
 from graphcheck.fixes.program import Program
 from graphcheck.fixes.suggestions import suggest
 from tests.cases import load
-from tests.support import in_fork, observe
+from tests.support import in_fork, observe_here
 
 GAN = """
 G = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 3))
@@ -474,8 +476,8 @@ CARRIED = {
 
 
 def candidates(path):
-    program = Program(Sources(), observe(path).result)
-    choices = [*plan.combinations(plan.causes(program)), *([edit] for edit in plan.last_resort(program))]
+    program = Program(Sources(), observe_here(path).result)
+    choices = [*plan.combinations(plan.choices(program)), *([edit] for edit in plan.last_resort(program))]
     return [plan.Candidate(program.sources, ()).then(edits) for edits in choices]
 
 
@@ -508,8 +510,8 @@ def test_the_help_of_a_labelled_case_is_exact(project, case):
     path = project(case.source, prelude="")
     first = candidates(path)[0]
     assert in_fork(lambda: oracle.is_right(case.source, first.sources[str(path)].text, "exact"))
-    findings = [finding for finding in suggest(observe(path).result).findings if finding.conflicts]
-    assert tuple(line for line in findings[0].fixes[0].diff if line.sign != " ") == first.sources.diff()
+    findings = [finding for finding in observe_here(path).findings if finding.conflicts]
+    assert tuple(line for line in findings[0].fixes[0].lines if line.sign != " ") == first.sources.diff()
 
 
 def test_nine_in_ten_random_programs_get_a_right_candidate(project):
@@ -524,7 +526,8 @@ def test_nine_in_ten_random_programs_get_a_right_candidate(project):
 
 def test_suggest_survives_a_file_that_has_changed(project):
     path = project(SHAPES["precedence"][0])
-    result = observe(path).result
+    result = observe_here(path).result
+    result = replace(result, findings=tuple(replace(f, fixes=(Fix("kind", "words"),)) for f in result.findings))
     for text in ("", "def broken(:\n", "x = 1\n" * 40):
         path.write_text(text)
         assert [finding.fixes for finding in suggest(result).findings] == [f.fixes for f in result.findings]

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from rich.text import Text
 
 from graphcheck import phrases
 from graphcheck.findings import Finding
+from graphcheck.fixes.search import Repair
+from graphcheck.fixes.verify import Proof
 from graphcheck.report.terminal import diff, line
 from graphcheck.source import files
-
-if TYPE_CHECKING:
-    from graphcheck.fixes.search import Repair
-    from graphcheck.fixes.verify import Proof
 
 _STYLES = {"exact": "bold green", "changed": "bold yellow"}
 

@@ -177,7 +177,6 @@ def test_compiling_works_whether_dynamo_first_met_the_patches_or_the_originals(p
 def test_it_is_neither_flagged_nor_changed(check, name):
     observed = check(PROGRAM.format(textwrap.dedent(FEATURES[name])))
     printed, error = run_plainly(observed.path)
-    if error:
-        pytest.skip(f"this torch cannot run it: {error.splitlines()[0]}")
+    assert error is None, error
     observed.assert_clean()
     assert observed.printed == printed

@@ -1,10 +1,12 @@
-"""Every labelled program, through the real recorder."""
+"""The labelled programs that need a process of their own, and every correct one to its end."""
 
 import pytest
+import torch
 
 from graphcheck.report.json import document
 from graphcheck.torch_api import internals
 from tests import cases
+from tests.cases import assert_diagnosed, each
 from tests.support import observe, run_plainly
 
 # These start processes of their own, or are the product's main job, so they go through the real command.
@@ -15,27 +17,7 @@ THROUGH_THE_COMMAND = [
 IN_A_FORK = [case for case in cases.load() if case not in THROUGH_THE_COMMAND]
 
 
-def each(selection):
-    return pytest.mark.parametrize("case", selection, ids=lambda case: case.name)
-
-
-def assert_diagnosed(case, report):
-    labels, hits = case.labels, case.hits(report)
-    assert hits, report["findings"]
-    assert not case.alarms(report)
-    assert all(hit["fixes"] for hit in hits)
-    if "optimizer" in labels:
-        assert any(hit["optimizer"].endswith(labels["optimizer"]) for hit in hits)
-    if "tensor" in labels:
-        named = [t for hit in hits for t in hit["tensors"] if (t["name"] or "").endswith(labels["tensor"])]
-        assert named
-        assert "shape" not in labels or labels["shape"] in ["x".join(map(str, tensor["shape"])) for tensor in named]
-    if "uses" in labels:
-        assert len({finding["use"]["line"] for finding in case.found(report)}) == int(labels["uses"])
-    assert any(hit["silent"] == (labels["torch"] == "passes") for hit in hits)
-
-
-@each([case for case in IN_A_FORK if not case.is_clean])
+@each([case for case in IN_A_FORK if not case.is_clean and cases.needs_own_process(case)])
 def test_a_bug_gets_its_rule_lines_and_names(case, project):
     assert_diagnosed(case, document(observe(project(case.source, prelude=""), steps=6).result))
 
@@ -45,8 +27,7 @@ def test_a_correct_program_raises_no_alarm_and_prints_the_same(case, project):
     if "_raw_saved_" in case.source and not internals.SLOTS_SHOW_CONTENT:
         pytest.skip("this torch does not let graphcheck chain the hooks of one slot")
     path = project(case.source, prelude="")
-    assert not case.alarms(document(observe(path, steps=2).result))
-    observed = observe(path, locate=False)
+    observed = observe(path, locate=False, on_main_thread=True)
     assert not case.alarms(document(observed.result))
     assert observed.result.backwards
     assert (observed.printed, observed.error) == run_plainly(path)
@@ -59,8 +40,8 @@ def test_the_command(case, project, graphcheck_run):
     path = project(case.source, prelude="")
     ran = graphcheck_run(*["--to-end"] * case.is_clean, "train.py")
     if case.is_clean:
-        if case.alarms(ran.json) and "modified by an inplace" in (run_plainly(path)[1] or ""):
-            pytest.skip("this torch itself raises on it")
+        if torch.__version__ < "2.7" and "modified by an inplace" in (run_plainly(path)[1] or ""):
+            pytest.skip("DDP in this torch overwrites buffers at each forward, and itself raises")
         assert not case.alarms(ran.json), ran.err
         assert ran.json["outcome"] == "finished" and ran.json["backwards"], ran.err
     else:

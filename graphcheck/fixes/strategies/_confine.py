@@ -69,9 +69,12 @@ def _next_optimizer(program: Program, backward: Backward) -> str:
 def confine(program: Program, backwards: Iterable[Backward]) -> list[Splice]:
     splices = []
     for backward in {each.site.span: each for each in backwards if each.accumulates and each.inputs is None}.values():
+        if backward.site in program.result.reentrant:
+            raise NotApplicable
         file, call = backward_call(program, backward)
-        expression, statement = parameters_for(program, backward), file.statement_at(backward.site.span)
-        if len(file.lines[call.lineno - 1]) + len(f"inputs={expression}, ") > _LONGEST_LINE:
+        expression = parameters_for(program, backward)
+        statement = file.statement_at(backward.site.span)
+        if (statement.end_col_offset or 0) + 1 + len(f"inputs={expression}, ") > _LONGEST_LINE:
             name = layout.unused_name(file, "trained")
             splices.append(
                 layout.before(file, statement, [f"{layout.indent_of(file, statement)}{name} = {expression}"])

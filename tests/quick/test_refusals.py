@@ -55,7 +55,7 @@ def test_a_lost_trail_gives_candidates_and_no_guess(check):
     observed = check(
         MODEL
         + lines(
-            "box = {}; box.update(a=out.sum().item() + 1); loss = torch.ones(()) * len(box); loss.backward()  # use"
+            "box = {}; dict.setdefault(box, 1, out.sum().item() + 1); loss = torch.ones(()) * len(box); loss.backward()  # use"
         )
     )
     finding = observed.only("detached-loss")

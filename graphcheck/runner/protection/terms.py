@@ -11,7 +11,7 @@ from typing import NamedTuple
 VARIABLE = "GRAPHCHECK_OVERLAY"
 
 
-class Plan(NamedTuple):
+class Terms(NamedTuple):
     """The parent writes it, and the launcher fills in the last two fields."""
 
     writable: list[str]
@@ -21,9 +21,9 @@ class Plan(NamedTuple):
     landlock: int  # the version in force, or 0
 
     def write(self, scratch: Path) -> None:
-        (scratch / "plan").write_text(json.dumps(self))
+        (scratch / "terms").write_text(json.dumps(self))
 
     @classmethod
-    def read(cls, scratch: Path) -> Plan:
-        with _io.open(os.path.join(scratch, "plan"), "rb") as file:  # never through the overlay
+    def read(cls, scratch: Path) -> Terms:
+        with _io.open(os.path.join(scratch, "terms"), "rb") as file:  # never through the overlay
             return cls(*json.load(file))

@@ -15,7 +15,7 @@ from graphcheck import api, rules
 from graphcheck.report import picture
 from graphcheck.selection import Selection
 
-FIXTURES = Path(__file__).parent.parent / "fixtures"
+FIXTURES = Path(__file__).parents[2] / "fixtures"
 VIEWS = ["modules", "ops"]
 
 ACTIVATION = """\

@@ -8,17 +8,17 @@ from click.testing import CliRunner
 from graphcheck import rules
 from graphcheck.cli.main import main
 from graphcheck.report import explain
-from tests.support import observe
+from tests.support import observe_here
 
-DOCS = Path(__file__).parent.parent / "docs"
+DOCS = Path(__file__).parents[2] / "docs"
 each_rule = pytest.mark.parametrize("rule", rules.all_rules().values(), ids=lambda rule: rule.name)
 
 
 @each_rule
 def test_the_bad_example_is_flagged_and_the_good_one_is_not(project, rule):
-    bad = observe(project(rule.example("bad"), "bad.py", prelude=""))
+    bad = observe_here(project(rule.example("bad"), "bad.py", prelude=""))
     assert [finding.rule for finding in bad.findings] == [rule.name], bad.text
-    good = observe(project(rule.example("good"), "good.py", prelude=""))
+    good = observe_here(project(rule.example("good"), "good.py", prelude=""))
     assert (good.findings, good.error) == ((), None), good.text
 
 
@@ -31,6 +31,7 @@ def test_explain(rule):
 @each_rule
 def test_the_guide_leads_from_each_message_to_its_rule(rule):
     rows = [row for row in (DOCS / "guide.md").read_text().splitlines() if f"[{rule.name}]" in row]
+    assert rows, "add it to one of the guide's tables"
     assert all(any(message in row for row in rows) for message in rule.messages)
 
 

@@ -1,0 +1,116 @@
+"""What to do about an overwrite. It is decided here alone: rules put it in words, and strategies into edits."""
+
+from __future__ import annotations
+
+from enum import Enum, auto
+from typing import NamedTuple
+
+from graphcheck.analysis.clashes import Clash
+from graphcheck.source import writes
+from graphcheck.trace import Backward, Step
+
+
+class Remedy(Enum):
+    """A way out of a clash. `rules/_advice.py` has the words for each."""
+
+    CONFINE_BACKWARD = auto()
+    MOVE_STEP = auto()
+    EARLY_GRADIENT = auto()
+    REDO_FORWARD = auto()
+    DETACH = auto()
+    JOIN_LOSSES = auto()
+    OUT_OF_PLACE = auto()
+    CLONE_SAVED = auto()
+    CLONE_WRITTEN = auto()
+    CLONE_SHARED = auto()
+    MOVE_WRITE = auto()
+    SWAP_FORWARDS = auto()
+    ONE_FORWARD = auto()
+    BIND_ARGUMENTS = auto()
+    NARROW_AUTOCAST = auto()
+    SNAPSHOT = auto()
+
+
+class Advice(NamedTuple):
+    """The remedies for one clash, the best first."""
+
+    offered: tuple[Remedy, ...]  # shown to the user
+    to_try: tuple[Remedy, ...] = ()  # too doubtful to advise; `fix` may try them next, as it has a proof
+    is_carried: bool = False
+    supports_edit: bool = True  # false if an edit would rest on a guess about what did not run
+
+
+def advise(clash: Clash) -> Advice:
+    if clash.conflicts[0].holding == "autocast":
+        return Advice((Remedy.NARROW_AUTOCAST,))
+    if clash.first.difference:
+        return Advice((Remedy.BIND_ARGUMENTS,), (Remedy.CLONE_SAVED,))
+    if clash.write.optimizer:
+        offered = _for_step(clash)
+        to_try = (Remedy.MOVE_STEP, Remedy.DETACH) if clash.is_carried else (Remedy.MOVE_STEP, Remedy.EARLY_GRADIENT)
+        return Advice(offered, (*to_try, Remedy.REDO_FORWARD), clash.is_carried, clash.applied is not None)
+    return _for_write(clash) if clash.write.seen else _for_unseen_write(clash)
+
+
+def _for_step(clash: Clash) -> tuple[Remedy, ...]:
+    backward = clash.backward
+    optimizer = clash.write.optimizer
+    if (earlier := clash.first.retained_by) and earlier.site.span in clash.write.site.frames[1:]:
+        return (Remedy.JOIN_LOSSES,)  # the step runs from a hook
+    takes_inputs = backward.site not in clash.analysis.history.reentrant
+    if backward.accumulates and takes_inputs and not clash.stale_paths & (clash.applied or clash.wanted):
+        return (Remedy.CONFINE_BACKWARD,)
+    if clash.is_carried:
+        return (Remedy.DETACH,) if backward.forwarded else (Remedy.REDO_FORWARD,)
+    if not takes_inputs or own_forward_follows_step(clash):
+        return (Remedy.REDO_FORWARD,)
+    forward_follows = clash.conflicts[0].forward_follows_write
+    steps_again = any(isinstance(call, Step) and call.optimizer is optimizer for call in clash.conflicts[0].between)
+    if forward_follows and not backward.accumulates:
+        return (Remedy.REDO_FORWARD,)
+    if backward.accumulates and (clash.shared or steps_again or forward_follows):
+        return Remedy.EARLY_GRADIENT, Remedy.REDO_FORWARD
+    return Remedy.MOVE_STEP, Remedy.REDO_FORWARD
+
+
+def own_forward_follows_step(clash: Clash) -> bool:
+    """Whether the hurt loss itself has a part that was computed with the new weights."""
+    stepped = clash.conflicts[0].written
+    return any(layer.uses & stepped and layer.clock >= clash.write.clock for layer in clash.backward.layers)
+
+
+def _for_unseen_write(clash: Clash) -> Advice:
+    first = clash.first
+    # With the writer unknown, only a proof can tell whether a clone is in the right place.
+    supports_edit = not any(read.raises for read in clash.reads)
+    if first.raises and "BatchNorm" in first.node:
+        return Advice((Remedy.ONE_FORWARD,), (Remedy.CLONE_SAVED,))
+    if clash.write.op in ("", "foreign"):
+        return Advice((Remedy.CLONE_SAVED,), supports_edit=supports_edit)
+    return Advice((Remedy.CLONE_SAVED, Remedy.CLONE_SHARED), supports_edit=supports_edit)
+
+
+def _for_write(clash: Clash) -> Advice:
+    first = clash.first
+    write = clash.write
+    clone = Remedy.CLONE_SAVED
+    move = Remedy.MOVE_WRITE
+    if write.op.endswith("_norm"):
+        return Advice((Remedy.SWAP_FORWARDS,), (clone, move))
+    if write.op.startswith("embedding") or first.holding == "attribute":
+        return Advice((clone,), (move,) if first.is_member else (Remedy.OUT_OF_PLACE, Remedy.CLONE_WRITTEN, move))
+    if first.leaf or write.op == "data.__set__":
+        return Advice((move, clone))
+    if first.is_member:  # the write is meant to last
+        return Advice((clone, move))
+
+    span = write.site.all_frames[0]
+    out_of_place = (Remedy.OUT_OF_PLACE,) if writes.form_of(span, write.op) else ()
+    rebinding = Remedy.OUT_OF_PLACE, Remedy.CLONE_WRITTEN
+    if first.made_at and first.made_at.span == first.saved_at.span:  # an op saved its own result
+        return Advice((*out_of_place, clone) if out_of_place else (Remedy.CLONE_WRITTEN,), (*rebinding, clone, move))
+    calls = (call for call in clash.analysis.history.timeline if isinstance(call, Backward))
+    if first.made_at or any(call.site.frames == write.site.frames[1:] for call in calls):  # or it is a hook's argument
+        return Advice((*out_of_place, clone), (*rebinding, move))
+    # Not an activation: whoever handed it in may count on the write, long after the steps that a trial sees.
+    return Advice((clone,), (move, *(rebinding if writes.writes_own_variable(span, write.op) else ())))

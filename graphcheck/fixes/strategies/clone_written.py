@@ -1,0 +1,27 @@
+"""Write into a clone. This is for writes with no out-of-place twin, such as slice assignment."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator, Sequence
+
+from graphcheck.analysis.overwrites import Conflict
+from graphcheck.analysis.remedies import Remedy
+from graphcheck.fixes import layout
+from graphcheck.fixes.edits import NotApplicable
+from graphcheck.fixes.program import Edit, Program
+
+REMEDIES = (Remedy.CLONE_WRITTEN,)
+
+
+def propose(program: Program, conflicts: Sequence[Conflict]) -> Iterator[Edit]:
+    file, target = program.written_operand(conflicts[0])
+    if not isinstance(target, ast.Name):
+        raise NotApplicable
+    statement = file.statements_around(target)[0]
+    if isinstance(statement, (ast.Assign, ast.Return)) and target in ast.walk(statement.value or statement):
+        splices = layout.with_method(file, target, "clone")
+    else:
+        line = f"{layout.indent_of(file, statement)}{target.id} = {target.id}.clone()"
+        splices = [layout.before(file, statement, [line])]
+    yield Edit(REMEDIES, f"write into a clone of {target.id}", tuple(splices))

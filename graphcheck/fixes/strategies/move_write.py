@@ -1,0 +1,17 @@
+"""Move a write after the last backward that needs the old values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from graphcheck.analysis.overwrites import Conflict
+from graphcheck.analysis.remedies import Remedy
+from graphcheck.fixes.program import Edit, Program, grouped
+from graphcheck.fixes.strategies import _move
+
+REMEDIES = (Remedy.MOVE_WRITE,)
+
+
+def propose(program: Program, conflicts: Sequence[Conflict]) -> Iterator[Edit]:
+    moves = [_move.move(program, own) for own in grouped(conflicts, lambda conflict: conflict.write.site)]
+    yield Edit(REMEDIES, moves[0].words, tuple(splice for each in moves for splice in each.splices))

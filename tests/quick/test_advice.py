@@ -1,0 +1,151 @@
+"""The advice that users see."""
+
+import linecache
+import runpy
+import subprocess
+
+import pytest
+
+import graphcheck
+from graphcheck.analysis.remedies import Remedy
+from graphcheck.fixes import plan
+from graphcheck.fixes.edits import Sources
+from graphcheck.fixes.program import Program
+from graphcheck.report import json, picture, sarif
+from tests import cases
+from tests.support import observe_here
+
+CASES = {case.name: case for case in cases.load()}
+
+
+def first_fix(project, name, **options):
+    return observe_here(project(CASES[name].source, prelude=""), steps=6, **options).findings[0].fixes[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "added"),
+    [
+        ("forum/vaegan_decoder_then_encoder", "reorder", "enc_loss.backward(inputs=list(G.encoder.parameters()))"),
+        ("forum/vaegan_encoder_clipped_first", "inputs", "inputs=list(vaegan.decoder.parameters())"),
+        ("forum/encoders_shared_by_two_optimizers", "early-gradient", "torch.autograd.grad(c_loss"),
+        ("overwrite/cycle_translation_two_critics", "inputs", "[*critic_a.parameters(), *critic_b.parameters()]"),
+        ("overwrite/lstm_chunked_language_model", "detach", "state = tuple(part.detach() for part in state)"),
+        ("overwrite/residual_conv_classifier", "out-of-place", "out = out + x"),
+        ("overwrite/momentum_contrast_queue", "clone", ".clone()"),
+        ("silent/checkpointed_critic_reentrant", "redo-forward", "loss_g = F.softplus(-discriminator(fake)).mean()"),
+    ],
+)
+def test_the_first_suggestion(project, name, kind, added):
+    fix = first_fix(project, name)
+    assert fix.kind == kind
+    assert any(line.startswith("+") and added in line for line in fix.diff.splitlines())
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "words"),
+    [
+        ("overwrite/optimizer_in_backward_hooks", {}, "call backward once"),
+        ("silent/batchnorm_consistency_training", {}, "run the forward in training mode first"),
+        # The error ends the run before any step shows whose gradient this is.
+        ("forum/vaegan_decoder_then_encoder", {"strict": True}, "inputs=list(G.encoder.parameters())"),
+        ("overwrite/optional_adversarial_term", {"strict": True}, "move opt_d.step() after"),
+    ],
+)
+def test_words_alone_where_the_run_supports_no_edit(project, name, options, words):
+    fix = first_fix(project, name, **options)
+    assert fix.diff is None and words in fix.summary
+
+
+@pytest.mark.parametrize("strict", [False, True], ids=["dry run", "watch"])
+@cases.each(
+    [
+        case
+        for case in cases.load("forum", "overwrite", "silent")
+        if not case.is_clean and not cases.needs_own_process(case)
+    ]
+)
+def test_a_suggested_diff_applies_and_cures_its_finding(project, case, strict):
+    path = project(case.source, prelude="")
+    before = observe_here(path, steps=4, strict=strict, locate=False)
+    first = before.findings[0]
+    assert ("untested" in before.text) == any(finding.fixes[0].diff for finding in before.findings)
+    if first.fixes[0].diff:
+        subprocess.run(["patch", "-sp0"], input=first.fixes[0].diff, text=True, check=True)
+        linecache.clearcache()
+        after = observe_here(path, steps=4, locate=False)
+        assert after.error is None, after.error
+        assert (
+            set(after.rules) <= {*before.rules, *case.labels.get("also", "").split(",")}
+            or case.labels.get("also") == "any"
+        )
+        assert first.message not in [finding.message for finding in after.findings]
+
+
+def test_every_front_end_says_that_a_diff_is_untested(project):
+    source = "hidden = torch.ones(2, requires_grad=True).exp()\nhidden += 1\nhidden.sum().backward()\n"
+    with pytest.raises(RuntimeError) as raised, graphcheck.watch() as report:
+        runpy.run_path(str(project(source)))
+    result = report._result()
+    assert "+hidden = hidden + 1" in json.document(result)["findings"][0]["fixes"][0]["diff"]
+    assert report.findings[0].fixes[0].diff == json.document(result)["findings"][0]["fixes"][0]["diff"]
+    texts = [raised.value.__notes__[0], str(report), report._repr_html_(), picture.dot(result, "modules")]
+    for text in (*texts, str(json.document(result)["remarks"]), str(sarif.document(result)["runs"][0]["results"])):
+        assert "untested" in text
+
+
+def test_a_gradient_is_not_taken_ahead_of_the_branch_that_builds_its_loss(project):
+    result = observe_here(project(CASES["overwrite/optional_adversarial_term"].source, prelude=""), steps=2).result
+    (choice,) = plan.choices(Program(Sources(), result))
+    assert {edit.remedies for edit in choice.edits if edit.claim == "same"} == {(Remedy.MOVE_STEP,)}
+
+
+def test_the_debug_switch_shows_why_there_is_no_edit(project, monkeypatch, capsys):
+    monkeypatch.setattr(plan, "choices", lambda program: 1 / 0)
+    for value, is_shown in ("", False), ("1", True):
+        monkeypatch.setenv("GRAPHCHECK_DEBUG", value)
+        assert first_fix(project, "overwrite/residual_conv_classifier").diff is None
+        assert ("ZeroDivisionError" in capsys.readouterr().err) == is_shown
+
+
+def test_a_step_is_not_moved_past_a_forward_that_wants_the_new_weights(check):
+    finding = check("""
+        gen, critic = nn.Linear(2, 2), nn.Linear(2, 1)
+        gen_opt, critic_opt = (torch.optim.SGD(net.parameters(), lr=0.1) for net in (gen, critic))
+        old = critic(gen(torch.randn(3, 2))).sum()
+        critic(torch.randn(3, 2)).sum().backward(); critic_opt.step()
+        (old + critic(gen(torch.randn(3, 2))).sum()).backward(); gen_opt.step()
+    """).only("step-before-backward")
+    assert [fix.kind for fix in finding.fixes] == ["redo-forward"]
+    assert finding.retained_at is None
+
+
+def test_a_forward_outside_the_closure_is_redone_and_not_detached(check):
+    observed = check("""
+        model = nn.Linear(2, 2)
+        optimizer, out = torch.optim.LBFGS(model.parameters()), model(torch.randn(3, 2))
+        def closure(): optimizer.zero_grad(); loss = out.square().sum(); loss.backward(); return loss
+        optimizer.step(closure)
+    """)
+    assert observed.only("freed-graph").fixes[0].kind == "redo-forward"
+
+
+def test_the_report_on_the_vaegan(project):
+    observed = observe_here(project(CASES["forum/vaegan_decoder_then_encoder"].source, prelude=""))
+    head, _, _ = observed.text.partition("\nhelp:")
+    assert head.splitlines() == [
+        "error[step-before-backward]: opt_dec.step() overwrites weights that enc_loss.backward() still needs",
+        "  --> train.py:80:5",
+        "   |",
+        "67 |     mean, logvar, rebuilt = G(real)",
+        "   |                             ------- 1. saves G.decoder.to_image.weight [32, 3, 5, 5] at version 1",
+        "...",
+        "80 |     opt_dec.step()",
+        "   |     ^^^^^^^^^^^^^^ 2. overwrites it (now version 2), and 2 more parameters of G.decoder",
+        "...",
+        "85 |     enc_loss.backward()",
+        "   |     ------------------- 3. needs the old values on its way to G.encoder",
+        "   |",
+        "   = note: retain_graph=True on line 79 keeps this graph alive",
+        "   = note: moving the step alone would add the gradient of enc_loss to G.decoder",
+    ]
+    assert observed.text.endswith("1 error; the script finished (opt_dis 4 steps, opt_dec 4, opt_enc 4)")

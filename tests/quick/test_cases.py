@@ -1,0 +1,24 @@
+"""The labelled programs, through the real recorder, as far as a dry run would go."""
+
+import pytest
+
+from graphcheck.report.json import document
+from graphcheck.torch_api import internals
+from tests import cases
+from tests.cases import assert_diagnosed, each
+from tests.support import observe_here
+
+HERE = [case for case in cases.load() if not cases.needs_own_process(case)]
+
+
+@each([case for case in HERE if not case.is_clean])
+def test_a_bug_gets_its_rule_lines_and_names(case, project):
+    assert_diagnosed(case, document(observe_here(project(case.source, prelude=""), steps=6).result))
+
+
+@each([case for case in HERE if case.is_clean])
+def test_a_correct_program_that_is_cut_short_raises_no_alarm(case, project):
+    if "_raw_saved_" in case.source and not internals.SLOTS_SHOW_CONTENT:
+        pytest.skip("this torch does not let graphcheck chain the hooks of one slot")
+    report = document(observe_here(project(case.source, prelude=""), steps=2).result)
+    assert report["backwards"] and not case.alarms(report)

@@ -1,0 +1,32 @@
+"""Promises about the code itself, which no linter of ours can hold."""
+
+import ast
+import re
+from collections import Counter
+from pathlib import Path
+
+import graphcheck
+
+PACKAGE = Path(graphcheck.__file__).parent
+TREES = {path.relative_to(PACKAGE): ast.parse(path.read_text(encoding="utf-8")) for path in PACKAGE.rglob("*.py")}
+CLASSES = [node for tree in TREES.values() for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
+# Of Python itself, and of other libraries than torch.
+OTHER_PRIVATE_NAMES = {"_bootstrap_inner", "_execute_child", "_exit", "_getframe", "_optimizer", "_replace"}
+
+
+def test_each_class_has_a_docstring_and_a_name_of_its_own():
+    assert [node.name for node in CLASSES if not ast.get_docstring(node)] == []
+    assert [name for name, count in Counter(node.name.lstrip("_") for node in CLASSES).items() if count > 1] == []
+
+
+def test_private_names_of_torch_stand_only_in_torch_api():
+    outside = [node for path, tree in TREES.items() if path.parts[0] != "torch_api" for node in ast.walk(tree)]
+    ours = {node.name for node in outside if isinstance(node, ast.FunctionDef)}
+    ours |= {node.attr for node in outside if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
+    ours |= {node.id for node in outside if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    used = {node.attr for node in outside if isinstance(node, ast.Attribute)}
+    paths = [node.module for node in outside if isinstance(node, ast.ImportFrom) and node.module.startswith("torch")]
+    paths += [node.value for node in outside if isinstance(node, ast.Constant) and isinstance(node.value, str)]
+    used |= {part for path in paths if re.fullmatch(r"[\w.]+", path) for part in path.split(".")}
+    suffixes = {"_like", "_norm", "_grads", "_params"}  # of public functions, and of variables that edits add
+    assert {name for name in used - ours - OTHER_PRIVATE_NAMES - suffixes if re.match("_[a-zA-Z]", name)} == set()
