@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN = .venv/bin
 # These run a second time with backward on a thread of its own, as it is on a GPU.
 ON_ENGINE_THREAD = tests/process/test_cases.py tests/process/test_coexistence.py tests/quick \
-	-k '(hook or checkpoint or recompute or custom or vjp or transform) and not command'
+	-k '(hook or checkpoint or recompute or custom or vjp or transform) and not command and not slow'
 
 .PHONY: demo quick test lint docs cost accuracy test-torch-versions
 
@@ -11,7 +11,7 @@ demo: .venv/ready
 	$(BIN)/graphcheck run fixtures/forum/vaegan_decoder_then_encoder.py; test $$? -eq 1
 
 quick: .venv/frameworks-ready
-	$(BIN)/pytest -q tests/quick
+	$(BIN)/pytest -q tests/quick -m 'not slow'
 
 test: lint .venv/frameworks-ready
 	$(BIN)/pytest --numprocesses auto --dist worksteal

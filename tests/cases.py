@@ -85,4 +85,6 @@ def assert_diagnosed(case, report):
 
 # These start processes, compile, or strain the process itself, so they cannot share one with other tests.
 def needs_own_process(case):
-    return case.name.startswith(("frameworks/", "harm/")) or bool(re.search(r"compile|num_workers|spawn", case.source))
+    return case.name.startswith(("frameworks/", "harm/")) or bool(
+        re.search(r"compile|num_workers|spawn|deep_unrolled", case.source + case.name)
+    )

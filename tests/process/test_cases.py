@@ -11,7 +11,8 @@ from tests.support import observe, run_plainly
 
 # These start processes of their own, or are the product's main job, so they go through the real command.
 THROUGH_THE_COMMAND = [
-    *cases.load("forum", "frameworks"),
+    *cases.load("frameworks"),
+    *(case for case in cases.load("forum") if "vaegan_decoder" in case.name),
     *(case for case in cases.load("harm") if "shell" in case.name),
 ]
 IN_A_FORK = [case for case in cases.load() if case not in THROUGH_THE_COMMAND]

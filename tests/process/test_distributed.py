@@ -5,6 +5,8 @@ import socket
 import pytest
 import torch
 
+from graphcheck.torch_api import internals
+
 RANK = """
     import torch.distributed as dist
     dist.init_process_group("gloo")
@@ -58,3 +60,27 @@ def test_a_correct_sharded_program_is_clean_and_the_summary_gives_the_limit(torc
     ran = torchrun(wrap=FSDP, early="", late=LOSS)
     assert (ran.status, ran.json["findings"]) == (0, []), ran.err
     assert "cannot judge sharded parameters" in ran.err
+
+
+def test_a_collective_is_found(project, graphcheck_run, tmp_path):
+    project(f"""
+        import torch.distributed as dist
+        def work(rank):
+            dist.init_process_group("gloo", init_method="file://{tmp_path}/store", rank=rank, world_size=2)
+            x = torch.ones(3, requires_grad=True)
+            y = (x * rank).exp()
+            dist.all_reduce(y.detach())
+            y.sum().backward()
+            rank and print(torch.allclose(x.grad, torch.full([3], np.e)))
+            dist.barrier()
+        if __name__ == "__main__":
+            torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
+    """)
+    ran = graphcheck_run("train.py")
+    assert ran.out == "False\n"
+    if not internals.COLLECTIVES_REACH_MODES:
+        assert "writes by collectives cannot be seen" in ran.err
+        return
+    (finding,) = ran.json["findings"]
+    assert (finding["rule"], finding["silent"], finding["blame"]["line"]) == ("inplace-overwrite", True, 8)
+    assert finding["ranks"] == [0, 1]

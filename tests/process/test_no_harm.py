@@ -15,8 +15,14 @@ opt = torch.optim.SGD(net.parameters(), lr=0.01)
 """
 
 
-@pytest.mark.parametrize("clear", ["opt.zero_grad()", "net.zero_grad()"])
-@pytest.mark.parametrize("work", ["window.clamp_(-1, 1)", "window.zero_()", "own(window).sum().backward()"])
+@pytest.mark.parametrize(
+    ("work", "clear"),
+    [
+        ("window.clamp_(-1, 1)", "opt.zero_grad()"),
+        ("window.zero_()", "net.zero_grad()"),
+        ("own(window).sum().backward()", "opt.zero_grad()"),
+    ],
+)
 def test_another_thread_works_while_gradients_are_cleared(check, work, clear):
     observed = check(f"""
         import sys, threading

@@ -278,7 +278,7 @@ def require(*libraries):
         pytest.skip(f"needs {', '.join(missing)}")
 
 
-@each_level
+@pytest.mark.parametrize("kernel", ["landlock", "mount+landlock"])
 def test_torch_reads_back_what_it_wrote(project, kernel):
     script = """
         import multiprocessing, os, torch, torch.distributed as dist

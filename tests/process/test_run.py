@@ -263,3 +263,10 @@ def test_the_parent_never_imports_torch(project, arguments):
     )
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "click" in imported and "torch" not in imported
+
+
+def test_the_command_reads_the_table_beside_the_script(project, graphcheck_run):
+    project("torch.ones(3, requires_grad=True).exp().add_(1).sum().backward()", "app/train.py")
+    project('[tool.graphcheck]\nignore = ["inplace-overwrite"]', "app/pyproject.toml", prelude="")
+    ran = graphcheck_run("app/train.py")
+    assert (ran.status, ran.json["findings"], ran.json["suppressed"]) == (0, [], 1)

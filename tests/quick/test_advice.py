@@ -64,6 +64,7 @@ def test_words_alone_where_the_run_supports_no_edit(project, name, options, word
         if not case.is_clean and not cases.needs_own_process(case)
     ]
 )
+@pytest.mark.slow
 def test_a_suggested_diff_applies_and_cures_its_finding(project, case, strict):
     path = project(case.source, prelude="")
     before = observe_here(path, steps=4, strict=strict, locate=False)

@@ -491,12 +491,14 @@ def first_right(path):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.slow
 def test_shapes_of_code(project, shape):
     source, expected = SHAPES[shape]
     assert expected in (first_right(project(source)) or "no repair")
 
 
 @pytest.mark.parametrize("shape", CARRIED)
+@pytest.mark.slow
 def test_what_is_carried_is_detached(project, shape):
     source, expected = CARRIED[shape]
     path = project(source)
@@ -506,6 +508,7 @@ def test_what_is_carried_is_detached(project, shape):
 
 
 @pytest.mark.parametrize("case", [c for c in load() if c.labels.get("repair") == "exact"], ids=lambda case: case.name)
+@pytest.mark.slow
 def test_the_help_of_a_labelled_case_is_exact(project, case):
     path = project(case.source, prelude="")
     first = candidates(path)[0]
@@ -514,6 +517,7 @@ def test_the_help_of_a_labelled_case_is_exact(project, case):
     assert tuple(line for line in findings[0].fixes[0].lines if line.sign != " ") == first.sources.diff()
 
 
+@pytest.mark.slow
 def test_nine_in_ten_random_programs_get_a_right_candidate(project):
     def is_repaired(seed):
         sources = map(oracle.program, range(seed * 50, seed * 50 + 50))

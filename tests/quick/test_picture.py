@@ -189,6 +189,7 @@ def test_a_small_graph_is_drawn_whole(check_code):
     assert "folded" not in svg_text(result, "ops")
 
 
+@pytest.mark.slow
 def test_a_deep_graph_is_folded_and_says_so(check_code):
     result = check_code(DEEP)
     drawing = Drawing(result, "ops")
@@ -198,12 +199,14 @@ def test_a_deep_graph_is_folded_and_says_so(check_code):
     assert re.search(r"9,99\d of 10,00\d nodes, those far from the finding, are folded", svg_text(result, "ops"))
 
 
+@pytest.mark.slow
 def test_a_wide_graph_is_folded(check_code):
     code = "import torch\ntorch.stack([torch.ones(1, requires_grad=True).exp() for _ in range(2000)]).sum().backward()"
 
     assert Drawing(check_code(code), "ops").size < 40
 
 
+@pytest.mark.slow
 def test_the_map_says_when_it_leaves_things_out(check_code):
     lines = ["import torch"]
     for n in range(20):
@@ -224,6 +227,7 @@ def test_no_backward_is_not_called_clean(check_code, view):
 
 
 @pytest.mark.parametrize("rule", [name for name in rules.all_rules() if name != "ddp-reduction"])
+@pytest.mark.slow
 def test_every_rule_can_be_drawn(check_code, capfd, rule):
     result = check_code(rules.rule_named(rule).example("bad"))
     capfd.readouterr()

@@ -62,10 +62,3 @@ def test_a_comment_on_the_blamed_statement(check, write, suppressed):
     assert result.status == (0 if suppressed else 1)
     text = terminal.plain(terminal.report(result))
     assert ("1 finding suppressed; 1 of them would still crash under plain Python" in text) == suppressed
-
-
-def test_the_command_reads_the_table_beside_the_script(project, graphcheck_run):
-    project("torch.ones(3, requires_grad=True).exp().add_(1).sum().backward()", "app/train.py")
-    configure('[tool.graphcheck]\nignore = ["inplace-overwrite"]', "app")
-    ran = graphcheck_run("app/train.py")
-    assert (ran.status, ran.json["findings"], ran.json["suppressed"]) == (0, [], 1)

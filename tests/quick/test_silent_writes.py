@@ -7,8 +7,7 @@ import textwrap
 
 import pytest
 
-from graphcheck.torch_api import internals
-from tests.support import run_plainly
+from tests.support import execute
 
 SETUP = """
     from torch.utils.checkpoint import checkpoint
@@ -104,7 +103,7 @@ RIGHT = {
 def test_a_write_that_pytorch_misses_is_found(check, name):
     forward, write, rule = WRONG[name]
     observed = check(program(forward, write))
-    assert run_plainly(observed.path) == ("False\n", None)
+    assert execute(observed.path) == ("False\n", None)
 
     finding = observed.only(rule)
     assert finding.silent
@@ -116,32 +115,8 @@ def test_a_write_that_pytorch_misses_is_found(check, name):
 @pytest.mark.parametrize("name", RIGHT)
 def test_a_write_that_leaves_the_gradient_right_is_no_finding(check, name):
     observed = check(program(*RIGHT[name]))
-    assert run_plainly(observed.path) == ("True\n", None)
+    assert execute(observed.path) == ("True\n", None)
     observed.assert_clean()
-
-
-def test_a_collective_is_found(project, graphcheck_run, tmp_path):
-    project(f"""
-        import torch.distributed as dist
-        def work(rank):
-            dist.init_process_group("gloo", init_method="file://{tmp_path}/store", rank=rank, world_size=2)
-            x = torch.ones(3, requires_grad=True)
-            y = (x * rank).exp()
-            dist.all_reduce(y.detach())
-            y.sum().backward()
-            rank and print(torch.allclose(x.grad, torch.full([3], np.e)))
-            dist.barrier()
-        if __name__ == "__main__":
-            torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
-    """)
-    ran = graphcheck_run("train.py")
-    assert ran.out == "False\n"
-    if not internals.COLLECTIVES_REACH_MODES:
-        assert "writes by collectives cannot be seen" in ran.err
-        return
-    (finding,) = ran.json["findings"]
-    assert (finding["rule"], finding["silent"], finding["blame"]["line"]) == ("inplace-overwrite", True, 8)
-    assert finding["ranks"] == [0, 1]
 
 
 @pytest.mark.parametrize("write", ["w.data[700, 3] += 0.01", "w.data[5, :2] = w.data[5, :2].flip(0)"])
@@ -225,7 +200,7 @@ class TestAutocast:
     @pytest.mark.parametrize("update", ["optimizer.step()", "[p.data.sub_(p.grad) for p in model.parameters()]"])
     def test_the_loss_stands_still(self, check, update):
         observed = self.run(check, update=update)
-        assert run_plainly(observed.path) == ("1\n", None)
+        assert execute(observed.path) == ("1\n", None)
         assert observed.only("stale-autocast").blame.line == observed.marked("update")
 
     @pytest.mark.parametrize("harmless", [{"cache": False}, {"lr": 0.0}, {"model": "nn.LayerNorm(4)"}])

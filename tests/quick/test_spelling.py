@@ -8,6 +8,8 @@ import re
 import tokenize
 from itertools import count
 
+import pytest
+
 from graphcheck.fixes import plan
 from graphcheck.fixes.edits import Sources
 from graphcheck.fixes.program import Program
@@ -85,6 +87,7 @@ def outcome(path, old_names):
 
 
 @cases.each([case for case in cases.load() if not case.is_clean and not cases.needs_own_process(case)])
+@pytest.mark.slow
 def test_renaming_and_comments_change_nothing(project, case):
     mapping = new_names(case.source)
     assert mapping

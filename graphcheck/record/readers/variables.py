@@ -85,6 +85,8 @@ def _items(variable: Variable) -> Iterator[tuple[float, Variable]]:
     base: Any = next(base for base in (dict, list, tuple, deque) if issubclass(type(value), base))
     items = dict.items(value) if base is dict else enumerate(base.__iter__(value))
     for key, item in list(islice(items, _MAX_ITEMS)):
+        if issubclass(type(item), _OPAQUE):
+            continue
         if type(key) in (str, int):
             index = f"[{json.dumps(key, ensure_ascii=False)}]"
             yield 0.4, Variable(item, code + index, name + index)
@@ -108,7 +110,11 @@ def visible_in(frame: FrameType, penalty: float = 0) -> list[tuple[float, str, A
     if frame.f_globals is not local:
         hidden = {*local, *code.co_varnames, *code.co_cellvars}
         roots += [(penalty + 0.5, name, value) for name, value in list(frame.f_globals.items()) if name not in hidden]
-    return [(cost + 2 * name.startswith("_"), name, value) for cost, name, value in roots if name.isidentifier()]
+    return [
+        (cost + 2 * name.startswith("_"), name, value)
+        for cost, name, value in roots
+        if name.isidentifier() and name != "__builtins__"
+    ]
 
 
 def _locals(frame: FrameType) -> dict[str, Any]:
