@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from graphcheck import debug, rules
 from graphcheck.analysis.analysis import Analysis
 from graphcheck.findings import Result
-from graphcheck.trace import Event, Failure
+from graphcheck.trace import Event, Fault
 
 if TYPE_CHECKING:
     from graphcheck.record.state.sink import Rewrite
@@ -38,7 +38,7 @@ class Check:
     def _fail(self, error: Exception) -> None:
         """A failure of ours must neither reach the program nor pass for a clean run."""
         debug.swallowed(error, "an analysis or a rule failed")
-        self.analysis.history.observe(Failure.of(error))
+        self.analysis.history.observe(Fault.of(error))
 
     def recording(
         self,

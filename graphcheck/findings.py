@@ -52,7 +52,7 @@ class DiffLine(NamedTuple):
 class Fix:
     """One piece of advice. The fields that `repr` shows are public."""
 
-    kind: str
+    kind: str  # a short name for programs to match; reuse one of another rule's where it fits
     summary: str
     diff: str | None = None  # an untested edit, for `patch -p0`
     lines: tuple[DiffLine, ...] = field(default=(), repr=False)  # of that edit, for a terminal
@@ -77,10 +77,10 @@ class Finding:
     rule: str
     severity: Severity
     message: str
-    blame: Span
-    use: Span | None = None
+    blame: Span  # the cause
+    use: Span | None = None  # the call that it hurts
     count: int = 1
-    silent: bool = True
+    silent: bool = True  # PyTorch would not have raised
     optimizer: str | None = None
     retained_at: Span | None = None
     tensors: tuple[Tensor, ...] = ()

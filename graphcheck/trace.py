@@ -116,6 +116,7 @@ class Scope(NamedTuple):
     lists: dict[str, Leaves]
     optimizers: dict[str, Optimizer]
     scalers: set[str]
+    numbers: set[str]  # variables that hold a Python number or string
     containers: dict[str, type]  # `tuple` or `list`, for each that holds only tensors
 
 
@@ -348,14 +349,14 @@ class Remark:
 
 
 @dataclass(frozen=True)
-class Failure:
+class Fault:
     """The recorder may have missed something, so the run cannot be called clean."""
 
     text: str
     is_limit: bool = False  # and it has stopped recording
 
     @classmethod
-    def of(cls, error: BaseException) -> Failure:
+    def of(cls, error: BaseException) -> Fault:
         return cls(f"a fault of graphcheck's own; please report it:\n{''.join(traceback.format_exception(error))}")
 
 
@@ -370,5 +371,5 @@ Event: TypeAlias = (
     | GrowthCount
     | Refusal
     | Remark
-    | Failure
+    | Fault
 )

@@ -1,4 +1,4 @@
-"""Conflicts, grouped by the two lines that a user would call the cause."""
+"""The conflicts between two lines, with the facts about them that decide the remedy."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from itertools import takewhile
 
 from graphcheck.analysis.analysis import Analysis
 from graphcheck.analysis.overwrites import Conflict
-from graphcheck.source import files
+from graphcheck.source import dataflow, files
+from graphcheck.source.syntax import covers
 from graphcheck.trace import Backward, GradientAccess, Leaves, Optimizer, StaleRead, Step, Write
 
 
@@ -38,7 +39,7 @@ class Clash:
         return list(distinct.values())
 
     @property
-    def first(self) -> StaleRead:
+    def main_read(self) -> StaleRead:
         return self.reads[0]
 
     @cached_property
@@ -85,10 +86,25 @@ class Clash:
         return frozenset().union(*(read.leads_to for conflict in self.conflicts for read in conflict.reads))
 
     @property
-    def shared(self) -> Leaves:
+    def trained_by_both(self) -> Leaves:
         """The parameters that the step has replaced, and that this backward trains too."""
         stepped = self.write.optimizer.parameters if self.write.optimizer else frozenset()
         return self.wanted & stepped & self.backward.reaches
+
+    @property
+    def passes_unrun_backward(self) -> bool:
+        """Whether a line between the write and the backward could call backward too, and has not done so yet."""
+        pair = files.parting_frames(self.write.site, self.backward.site)
+        if not pair or not (common := (syntax := files.syntax(pair[0].file)).common_block(*pair)):
+            return False
+        block, first, second = common
+        calls = (
+            call for call in (*self.analysis.history.timeline, *self.conflicts[0].between) if isinstance(call, Backward)
+        )
+        ran = {frame for call in calls for frame in call.site.all_frames if frame.file == pair[0].file}
+        between = dataflow.flattened(block[block.index(first) + 1 : block.index(second)])
+        unrun = (statement for statement in between if not any(covers(statement, frame) for frame in ran))
+        return any(dataflow.may_call(syntax, statement, "backward") for statement in unrun)
 
     @property
     def is_carried(self) -> bool:

@@ -10,7 +10,7 @@ from graphcheck.trace import (
     BackwardEnd,
     Event,
     FailedReduction,
-    Failure,
+    Fault,
     GradientAccess,
     Graph,
     NewOptimizer,
@@ -68,7 +68,7 @@ class History:
                 self._refusal = event
             case Remark(text) if text not in self.remarks:
                 self.remarks.append(text)
-            case Failure(text):
+            case Fault(text):
                 self.fault = self.fault or text
 
     def last_refusal(self, kind: type[_Refusal]) -> _Refusal | None:

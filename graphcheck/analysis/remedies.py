@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from graphcheck.analysis.clashes import Clash
 from graphcheck.source import writes
+from graphcheck.torch_api import op_names
 from graphcheck.trace import Backward, Step
 
 
@@ -43,7 +44,7 @@ class Advice(NamedTuple):
 def advise(clash: Clash) -> Advice:
     if clash.conflicts[0].holding == "autocast":
         return Advice((Remedy.NARROW_AUTOCAST,))
-    if clash.first.difference:
+    if clash.main_read.difference:
         return Advice((Remedy.BIND_ARGUMENTS,), (Remedy.CLONE_SAVED,))
     if clash.write.optimizer:
         offered = _for_step(clash)
@@ -55,7 +56,7 @@ def advise(clash: Clash) -> Advice:
 def _for_step(clash: Clash) -> tuple[Remedy, ...]:
     backward = clash.backward
     optimizer = clash.write.optimizer
-    if (earlier := clash.first.retained_by) and earlier.site.span in clash.write.site.frames[1:]:
+    if (earlier := clash.main_read.retained_by) and earlier.site.span in clash.write.site.frames[1:]:
         return (Remedy.JOIN_LOSSES,)  # the step runs from a hook
     takes_inputs = backward.site not in clash.analysis.history.reentrant
     if backward.accumulates and takes_inputs and not clash.stale_paths & (clash.applied or clash.wanted):
@@ -68,7 +69,9 @@ def _for_step(clash: Clash) -> tuple[Remedy, ...]:
     steps_again = any(isinstance(call, Step) and call.optimizer is optimizer for call in clash.conflicts[0].between)
     if forward_follows and not backward.accumulates:
         return (Remedy.REDO_FORWARD,)
-    if backward.accumulates and (clash.shared or steps_again or forward_follows):
+    if backward.accumulates and (
+        clash.trained_by_both or steps_again or forward_follows or clash.passes_unrun_backward
+    ):
         return Remedy.EARLY_GRADIENT, Remedy.REDO_FORWARD
     return Remedy.MOVE_STEP, Remedy.REDO_FORWARD
 
@@ -80,10 +83,10 @@ def own_forward_follows_step(clash: Clash) -> bool:
 
 
 def _for_unseen_write(clash: Clash) -> Advice:
-    first = clash.first
+    main = clash.main_read
     # With the writer unknown, only a proof can tell whether a clone is in the right place.
     supports_edit = not any(read.raises for read in clash.reads)
-    if first.raises and "BatchNorm" in first.node:
+    if main.raises and main.is_member and not main.leaf and "BatchNorm" in main.node:
         return Advice((Remedy.ONE_FORWARD,), (Remedy.CLONE_SAVED,))
     if clash.write.op in ("", "foreign"):
         return Advice((Remedy.CLONE_SAVED,), supports_edit=supports_edit)
@@ -91,26 +94,27 @@ def _for_unseen_write(clash: Clash) -> Advice:
 
 
 def _for_write(clash: Clash) -> Advice:
-    first = clash.first
+    main = clash.main_read
     write = clash.write
     clone = Remedy.CLONE_SAVED
     move = Remedy.MOVE_WRITE
-    if write.op.endswith("_norm"):
+    if write.op in op_names.UPDATE_STATISTICS:
         return Advice((Remedy.SWAP_FORWARDS,), (clone, move))
-    if write.op.startswith("embedding") or first.holding == "attribute":
-        return Advice((clone,), (move,) if first.is_member else (Remedy.OUT_OF_PLACE, Remedy.CLONE_WRITTEN, move))
-    if first.leaf or write.op == "data.__set__":
+    if write.op in op_names.RENORM_WEIGHT or main.holding == "attribute":
+        return Advice((clone,), (move,) if main.is_member else (Remedy.OUT_OF_PLACE, Remedy.CLONE_WRITTEN, move))
+    if main.leaf or write.op == "data.__set__":
         return Advice((move, clone))
-    if first.is_member:  # the write is meant to last
+    if main.is_member:  # the write is meant to last
         return Advice((clone, move))
 
     span = write.site.all_frames[0]
     out_of_place = (Remedy.OUT_OF_PLACE,) if writes.form_of(span, write.op) else ()
     rebinding = Remedy.OUT_OF_PLACE, Remedy.CLONE_WRITTEN
-    if first.made_at and first.made_at.span == first.saved_at.span:  # an op saved its own result
+    if main.made_at and main.made_at.span == main.saved_at.span:  # an op saved its own result
         return Advice((*out_of_place, clone) if out_of_place else (Remedy.CLONE_WRITTEN,), (*rebinding, clone, move))
     calls = (call for call in clash.analysis.history.timeline if isinstance(call, Backward))
-    if first.made_at or any(call.site.frames == write.site.frames[1:] for call in calls):  # or it is a hook's argument
+    runs_inside_backward = any(call.site.frames == write.site.frames[1:] for call in calls)
+    if main.made_at or runs_inside_backward:
         return Advice((*out_of_place, clone), (*rebinding, move))
     # Not an activation: whoever handed it in may count on the write, long after the steps that a trial sees.
     return Advice((clone,), (move, *(rebinding if writes.writes_own_variable(span, write.op) else ())))

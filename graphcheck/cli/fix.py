@@ -26,7 +26,8 @@ def fix(applies: bool, allow_changed: bool, pick: int, **options: Any) -> None:
     from dataclasses import replace
 
     from graphcheck.cli import repair_report
-    from graphcheck.cli.request import Request, say
+    from graphcheck.cli.progress import say
+    from graphcheck.cli.request import Request
     from graphcheck.errors import GraphcheckError
     from graphcheck.findings import Ending
     from graphcheck.fixes.search import search

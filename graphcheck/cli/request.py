@@ -1,20 +1,18 @@
-"""The options of a command, checked and turned into a launch and into output files."""
+"""The options of a command, checked and turned into a launch and into reports."""
 
 from __future__ import annotations
 
 import json
-import os
-import sys
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
+from graphcheck.cli import report_files
+from graphcheck.cli.progress import Heartbeat, say
 from graphcheck.errors import GraphcheckError
 from graphcheck.findings import Ending, Result
 from graphcheck.report import json as json_report
-from graphcheck.report import terminal
-from graphcheck.runner.channel import Channel
 from graphcheck.runner.dry_run import dry_run
 from graphcheck.runner.process import Launch
 from graphcheck.runner.settings import Settings
@@ -58,7 +56,7 @@ class Request:
         if len({path.resolve() for path in outputs}) < len(outputs):
             raise GraphcheckError("--json, --sarif and --svg each need a file of their own")
         for path in outputs:
-            _check_output(path, self.target)
+            report_files.check_writable(path, self.target)
 
     @cached_property
     def target(self) -> Target:
@@ -88,7 +86,7 @@ class Request:
             protect=not self.allow_writes,
             writable=[folder.resolve() for folder in self.writable],
             projects=[Path(), self.target.folder],
-            while_waiting=_Heartbeat(trains_for_long=self.to_end),
+            while_waiting=Heartbeat(trains_for_long=self.to_end),
         )
 
     def diagnose(self) -> Result:
@@ -112,53 +110,12 @@ class Request:
     def write_files(self, result: Result, **extra: Any) -> None:
         """`extra` goes into the JSON report."""
         if self.json:
-            _write(self.json, json.dumps(json_report.document(result) | extra, indent=2) + "\n")
+            report_files.write(self.json, json.dumps(json_report.document(result) | extra, indent=2) + "\n")
         if self.sarif:
             from graphcheck.report import sarif
 
-            _write(self.sarif, json.dumps(sarif.document(result), indent=2) + "\n")
+            report_files.write(self.sarif, json.dumps(sarif.document(result), indent=2) + "\n")
         if self.svg:
             from graphcheck.report import picture
 
-            _write(self.svg, picture.render(result, self.graph))
-
-
-def say(text: str) -> None:
-    terminal.write([terminal.line((f"graphcheck: {text}", "dim"))], sys.stderr)
-
-
-class _Heartbeat:
-    """Plain lines at growing intervals: the script writes to the same terminal, so a spinner would garble it."""
-
-    def __init__(self, *, trains_for_long: bool) -> None:
-        self._due = 8.0
-        self._trains_for_long = trains_for_long
-
-    def __call__(self, seconds: float, channel: Channel) -> None:
-        if seconds >= self._due:
-            self._due += min(self._due, 60)
-            if not channel.senders("training"):
-                say(f"waiting for the first backward ({seconds:.0f} s)")
-            elif not self._trains_for_long:
-                say(f"watching the first steps ({seconds:.0f} s); Ctrl-C reports what has been seen")
-
-
-def _check_output(path: Path, target: Target) -> None:
-    if path.suffix == ".py" or (target.script and path.exists() and path.samefile(target.script)):
-        raise GraphcheckError(f"will not write a report over the source file {path}")
-    if not path.parent.is_dir():
-        raise GraphcheckError(f"cannot write {path}: there is no folder {path.parent}")
-    existed = os.path.lexists(path)
-    try:
-        path.open("a").close()
-    except OSError as error:
-        raise GraphcheckError(f"cannot write {path}: {error.strerror}") from None
-    if not existed:
-        path.unlink()
-
-
-def _write(path: Path, text: str) -> None:
-    try:
-        path.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise GraphcheckError(f"cannot write {path}: {error.strerror}") from None
+            report_files.write(self.svg, picture.render(result, self.graph))

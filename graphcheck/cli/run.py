@@ -15,7 +15,8 @@ def run(**options: Any) -> None:
     Options come before the script. The exit status is 1 for an error or a warning, otherwise 2 if the script could
     not be checked, otherwise 0.
     """
-    from graphcheck.cli.request import Request, say
+    from graphcheck.cli.progress import say
+    from graphcheck.cli.request import Request
     from graphcheck.fixes.suggestions import suggest
     from graphcheck.report import terminal
 

@@ -46,7 +46,7 @@ class Candidate:
         return {edit.claim for edit in self.edits} - {"same"}
 
     def then(self, edits: Iterable[Edit]) -> Candidate:
-        """With further edits. One that overlaps another is left for the next round."""
+        """With further edits. One that overlaps another is left out, and planned again on the result."""
         taken: list[Edit] = []
         sources = self.sources
         for edit in edits:
@@ -86,8 +86,8 @@ def _edits(program: Program, conflicts: Sequence[Conflict], remedies: Iterable[R
                 if edit.splices:
                     program.sources.spliced(edit.splices)  # raises unless the result parses
                     found.setdefault(edit.splices, edit)
-        except NotApplicable as error:
-            debug.swallowed(error, f"{propose.__module__} does not fit")
+        except Exception as error:  # NotApplicable, or a fault that should not cost the other strategies their turn
+            debug.swallowed(error, f"{propose.__module__} proposes no more")
     return list(found.values())
 
 

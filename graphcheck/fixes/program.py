@@ -18,7 +18,9 @@ from graphcheck.trace import Backward, Leaves, Optimizer, Scope, Site, Step
 
 _Call = TypeVar("_Call", bound=Call)
 
-# What an edit claims, and so what has to be proved of it.
+# What an edit claims, and so what has to be proved of it:
+# same: every gradient stays as written. redone: a forward now uses the new weights.
+# detached-state: no gradient flows into earlier iterations. detached-constant: none into a forward ahead of the loop.
 Claim = Literal["same", "redone", "detached-state", "detached-constant"]
 
 

@@ -19,15 +19,15 @@ from graphcheck.fixes.trials import Trial, Trials
 from graphcheck.fixes.verify import Proof, Rejection, Unprovable, Verifier
 from graphcheck.runner.process import Launch
 
-MAX_CANDIDATES = 10  # and then the last resort, one shortcut and one alternative
-MAX_ROUNDS = 3
+MAX_CANDIDATES = 10  # not counting the last resort, the one run of a tempting half-repair, and a second repair
+MAX_DEPTH = 3
 
 
 @dataclass
 class Repair:
     """What `search` found, for `graphcheck fix` to report and apply."""
 
-    proofs: list[Proof] = field(default_factory=list)  # a second is another defensible reading
+    proofs: list[Proof] = field(default_factory=list)  # two, where a loss may be meant for the old weights or the new
     rejections: list[Rejection] = field(default_factory=list)
     obstacle: str | None = None  # why there is no proof
 
@@ -64,7 +64,7 @@ class _Search:
         self._shortcut: tuple[Candidate, Trial[Measurements]] | None = None
 
     def run(self, original: Candidate, program: Program) -> None:
-        proof = self._round(original, program, 1)
+        proof = self._repair(original, program, 1)
         for edit in plan.last_resort(program) if proof is None else ():
             outcome = self._try(original.then([edit]))
             proof = outcome if isinstance(outcome, Proof) else None
@@ -79,8 +79,8 @@ class _Search:
             if reason := self._verifier.mismatch(trial.result()):
                 self.repair.rejections.insert(0, Rejection(candidate, reason))
 
-    def _round(self, base: Candidate, program: Program, number: int) -> Proof | None:
-        """Conflicts that only show once others are repaired get a round of their own."""
+    def _repair(self, base: Candidate, program: Program, number: int) -> Proof | None:
+        """Conflicts that only show once others are repaired are repaired in turn, on top of those."""
         causes = plan.choices(program)
         useless: list[Edit] = []
         for edits in plan.combinations(causes) if causes else ():
@@ -102,9 +102,9 @@ class _Search:
                 if edit in candidate.edits and left & {_wording(program, conflict) for conflict in cause.conflicts}
             ]
             useless += failed
-            if left and not failed and number < MAX_ROUNDS:
+            if left and not failed and number < MAX_DEPTH:
                 with candidate.sources.in_linecache():
-                    proof = self._round(candidate, after, number + 1)
+                    proof = self._repair(candidate, after, number + 1)
                 if proof:
                     self.repair.rejections.remove(outcome)
                     return proof

@@ -13,7 +13,7 @@ from graphcheck.fixes.program import Program
 
 
 def suggest(result: Result, *, diffs: bool = True) -> Result:
-    """Which remedies a finding offers, and in which order, stays as it is."""
+    """Give the first fix of each overwrite its edit. Which remedies are offered, and in which order, stays as it is."""
     if not any(finding.conflicts for finding in result.findings):
         return result
     sources = Sources()

@@ -145,7 +145,7 @@ class Verifier:
             return reason
         if candidate.claims == {"redone"}:
             reason = held.training()
-        else:  # a detach is meant to change gradients, but not values, and a state not before it has been carried
+        else:  # A detach changes gradients but no values; and in the first step, no state has been carried yet.
             first = None if "detached-constant" in candidate.claims else held.gradients(steps=1)
             reason = held.steps() or held.trained() or held.losses() or first
         if reason:

@@ -20,7 +20,7 @@ from graphcheck.record.hooks.other_hooks import OtherHooks
 from graphcheck.record.hooks.saved_tensors import SavedTensorHooks
 from graphcheck.record.hooks.threads import Threads
 from graphcheck.record.hooks.unseen_calls import UnseenCalls
-from graphcheck.record.signals import cannot_raise
+from graphcheck.record.signals import uninterruptible
 from graphcheck.record.state.context import Context
 from graphcheck.record.state.optimizers import OptimizerTable
 from graphcheck.record.state.saved_index import SavedTensorIndex
@@ -166,7 +166,7 @@ _lock = threading.Lock()
 
 
 @contextmanager
-@cannot_raise
+@uninterruptible
 def recording(listener: Listener) -> Iterator[None]:
     """Send events to `listener`. Recordings may nest: they share one set of patches, undone when the last ends."""
     global _shared

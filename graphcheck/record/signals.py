@@ -25,12 +25,12 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Profiler: TypeAlias = Callable[[FrameType, str, object], None]
 
 _RECORDER = os.path.dirname(__file__) + os.sep
-_cannot_raise: set[CodeType] = set()
+_uninterruptible: set[CodeType] = set()
 
 
-def cannot_raise(function: _Function) -> _Function:
+def uninterruptible(function: _Function) -> _Function:
     """Marks a finalizer, whose exception Python would drop, or a function that must be followed by its counterpart."""
-    _cannot_raise.add(function.__code__)
+    _uninterruptible.add(function.__code__)
     return function
 
 
@@ -99,7 +99,7 @@ def _entry_frame(frame: FrameType | None) -> FrameType | None:
 
 
 def _is_finalizer(code: CodeType) -> bool:
-    return code in _cannot_raise or (code.co_filename == weakref.__file__ and code.co_name == "remove")
+    return code in _uninterruptible or (code.co_filename == weakref.__file__ and code.co_name == "remove")
 
 
 def _raising_on_return(error: BaseException, entry: FrameType | None) -> _Profiler:

@@ -10,20 +10,21 @@ from graphcheck.analysis.remedies import Advice, Remedy
 from graphcheck.findings import Fix
 from graphcheck.source import files, writes
 from graphcheck.source.writes import Form
+from graphcheck.torch_api import op_names
 from graphcheck.trace import Site
 
 _NO_COPY = ".detach() and .data make no copy, so they do not help"
 
 
 def fix_for(remedy: Remedy, clash: Clash, advice: Advice) -> Fix:
-    first = clash.first
+    main = clash.main_read
     write = clash.write
     backward = clash.backward
     writing = phrases.write(write)
     needing = phrases.backward(backward.site)
     loss = phrases.loss(backward.site)
     forward = _forward_line(clash)
-    saved = phrases.line(first.saved_at.span, write.site.span)
+    saved = phrases.line(main.saved_at.span, write.site.span)
     match remedy:
         case Remedy.CONFINE_BACKWARD:
             inputs = phrases.inputs_argument(clash.applied or clash.wanted, backward)
@@ -62,12 +63,12 @@ def fix_for(remedy: Remedy, clash: Clash, advice: Advice) -> Fix:
             return Fix(
                 "clone", "if other code relies on seeing this write, keep it, and clone the tensor where it is saved"
             )
-        case Remedy.CLONE_SAVED if first.holding == "attribute":
-            return Fix("clone", f"keep a clone of {first.name or 'the tensor'} on ctx, or pass one in on {saved}")
-        case Remedy.CLONE_SAVED if first.holding == "recompute":
-            return Fix("clone", f"give the checkpoint a clone of {first.name or 'the tensor'} as an argument")
+        case Remedy.CLONE_SAVED if main.holding == "attribute":
+            return Fix("clone", f"keep a clone of {main.name or 'the tensor'} on ctx, or pass one in on {saved}")
+        case Remedy.CLONE_SAVED if main.holding == "recompute":
+            return Fix("clone", f"give the checkpoint a clone of {main.name or 'the tensor'} as an argument")
         case Remedy.CLONE_SAVED:
-            return Fix("clone", f"on {saved}, use a clone of {first.name or 'the tensor that it saves'}")
+            return Fix("clone", f"on {saved}, use a clone of {main.name or 'the tensor that it saves'}")
         case Remedy.CLONE_WRITTEN:
             return Fix("clone", f"write into a clone of the result of {saved}")
         case Remedy.CLONE_SHARED:
@@ -96,7 +97,7 @@ def fix_for(remedy: Remedy, clash: Clash, advice: Advice) -> Fix:
 def notes_for(remedy: Remedy, clash: Clash) -> list[str]:
     """Why this is the first remedy, and not the one that people try."""
     backward = clash.backward
-    first = clash.first
+    main = clash.main_read
     loss = phrases.loss(backward.site)
     stepped = phrases.networks(clash.conflicts[0].written)
     moves_a_forward = f"moving the step would also change the forward of {stepped} that now follows it"
@@ -106,13 +107,15 @@ def notes_for(remedy: Remedy, clash: Clash) -> list[str]:
         case Remedy.MOVE_STEP if backward.accumulates and backward.inputs is None:
             return [f"moving the step alone would add the gradient of {loss} to {stepped}"]
         case Remedy.EARLY_GRADIENT | Remedy.REDO_FORWARD if clash.conflicts[0].forward_follows_write and not (
-            clash.is_carried or clash.shared
+            clash.is_carried or clash.trained_by_both
         ):
             return [moves_a_forward]
+        case Remedy.EARLY_GRADIENT if clash.passes_unrun_backward:
+            return ["moving the step would take it past a backward that has not run yet"]
         case Remedy.EARLY_GRADIENT:
             assert clash.write.optimizer is not None
             again = f"{clash.write.optimizer.name} steps again first"
-            reason = f"both losses train {phrases.networks(clash.shared)}" if clash.shared else again
+            reason = f"both losses train {phrases.networks(clash.trained_by_both)}" if clash.trained_by_both else again
             return [f"{reason}, so moving the step would mix two gradients, or lose one to zero_grad()"]
         case Remedy.REDO_FORWARD if clash.is_carried:
             return [f"the forward of {_forward_line(clash)} runs once, but is used after every step"]
@@ -128,13 +131,13 @@ def notes_for(remedy: Remedy, clash: Clash) -> list[str]:
             return ["under DistributedDataParallel, older releases of torch overwrite all buffers at every forward"]
         case Remedy.SWAP_FORWARDS:
             return ["in training mode it updates the running statistics, which the forward in eval mode used"]
-        case Remedy.CLONE_SAVED if clash.write.op.startswith("embedding"):
+        case Remedy.CLONE_SAVED if clash.write.op in op_names.RENORM_WEIGHT:
             return ["with max_norm, a lookup rescales the rows of the weight in place", _NO_COPY]
-        case Remedy.CLONE_SAVED | Remedy.CLONE_WRITTEN if first.holding != "recompute":
+        case Remedy.CLONE_SAVED | Remedy.CLONE_WRITTEN if main.holding != "recompute":
             return [_NO_COPY]
         case Remedy.MOVE_WRITE:
-            notes = ["writing through .data only hides the error"] if first.raises else []
-            if first.leaf in backward.reaches and backward.inputs is None and not clash.trainers:
+            notes = ["writing through .data only hides the error"] if main.raises else []
+            if main.leaf in backward.reaches and backward.inputs is None and not clash.trainers:
                 notes.append(
                     "if this write is an update from .grad, also keep that backward from adding to it, with inputs="
                 )
@@ -143,7 +146,7 @@ def notes_for(remedy: Remedy, clash: Clash) -> list[str]:
 
 
 def _forward_line(clash: Clash) -> str:
-    return phrases.line(clash.first.saved_at.parting_from(clash.write.site), clash.write.site.span)
+    return phrases.line(clash.main_read.saved_at.parting_from(clash.write.site), clash.write.site.span)
 
 
 def out_of_place(site: Site, op: str) -> str | None:

@@ -23,14 +23,14 @@ class Rule:
     check: Callable[[Analysis], Iterable[Finding]]
     summary: str
     severity: Severity  # the usual one
-    severity_when: str = ""  # the conditions for it and for others, in words that follow it
+    severity_when: str = ""  # the conditions for it and for others, as in "; note when ..."
     why: str
     bad: str
     good: str
     limits: str
     messages: tuple[str, ...] = ()  # the errors of PyTorch that it explains
-    outranks: tuple[str, ...] = ()
-    about_flow: bool = False
+    outranks: tuple[str, ...] = ()  # rules whose findings give way to an error or warning of this one on the same cause
+    about_flow: bool = False  # its findings bring the table of which backward feeds which optimizer
 
     def example(self, which: str) -> str:
         """`bad` or `good`, as a program that runs."""

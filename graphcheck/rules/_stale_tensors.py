@@ -29,7 +29,7 @@ class ClashStory(Clash):
         return phrases.write(self.write)
 
     def finding(self, rule: str, message: str, *, saves: str, writes: str, needs: str, note: str | None) -> Finding:
-        first = self.first
+        main = self.main_read
         write = self.write
         backward = self.backward
         advice = advise(self)
@@ -39,7 +39,7 @@ class ClashStory(Clash):
             flag = "create_graph" if retained_by.creates_graph else "retain_graph"
             where = phrases.line(retained_by.site.span, write.site.span)
             notes = [f"{flag}=True on {where} keeps this graph alive", *notes]
-        saved_at = first.saved_at.parting_from(write.site if write.seen else backward.site)
+        saved_at = main.saved_at.parting_from(write.site if write.seen else backward.site)
         return Finding(
             rule=rule,
             severity="error",
@@ -47,7 +47,7 @@ class ClashStory(Clash):
             blame=write.site.span,
             use=backward.site.span,
             count=max(conflict.count for conflict in self.conflicts),
-            silent=not first.raises,
+            silent=not main.raises,
             optimizer=write.optimizer.name if write.optimizer else None,
             retained_at=retained_by.site.span if retained_by else None,
             tensors=tuple(
@@ -61,7 +61,7 @@ class ClashStory(Clash):
                 *labels(backward.site, f"{needs}", number=3, calls=BACKWARD, apart_from=write.site),
             ),
             notes=tuple(notes),
-            raised=VERSION_ERROR if first.raises else None,
+            raised=VERSION_ERROR if main.raises else None,
             leaves=frozenset(read.leaf for read in self.reads if read.leaf),
             sites=(write.site, backward.site),
             conflicts=self.conflicts,
@@ -70,30 +70,34 @@ class ClashStory(Clash):
 
     def overwrite(self, rule: str, message: str) -> Finding:
         """The finding for a tensor that a graph had saved."""
-        first = self.first
+        main = self.main_read
         write = self.write
-        is_own_result = first.made_at and first.made_at.span == first.saved_at.parting_from(write.site)
-        subject = f"its result {phrases.shape(first.shape)}" if is_own_result else self.subject
-        saves = f"saves {subject}" + (f" at version {first.saved_version}" if first.raises else "")
+        is_own_result = main.made_at and main.made_at.span == main.saved_at.parting_from(write.site)
+        subject = f"its result {phrases.shape(main.shape)}" if is_own_result else self.subject
+        saves = f"saves {subject}" + (f" at version {main.saved_version}" if main.raises else "")
         if write.seen:
-            writes = "overwrites it" + (f" (now version {first.version})" if first.raises else "") + self.others
-        elif first.raises or write.op in ("", "foreign"):
+            writes = "overwrites it" + (f" (now version {main.version})" if main.raises else "") + self.others
+        elif main.raises or write.op in ("", "foreign"):
             writes = "something that graphcheck cannot see overwrites it after this"
         else:
             writes = "shares its memory with code outside PyTorch, which later overwrites it"
         reached = frozenset().union(*(read.leads_to for read in self.reads)) & self.wanted
         whole = self.wanted & self.backward.reaches
         needs = "needs the old values" + (f" on its way to {phrases.networks(whole)}" if reached else "")
-        note = None if first.raises else f"PyTorch will not raise here, and the gradient is wrong: {_why_silent(first)}"
+        note = None if main.raises else f"PyTorch will not raise here, and the gradient is wrong: {_why_silent(main)}"
         return self.finding(rule, message, saves=saves, writes=writes, needs=needs, note=note)
 
     @property
     def subject(self) -> str:
-        return f"{self.name} {phrases.shape(self.first.shape)}"
+        return f"{self.name} {phrases.shape(self.main_read.shape)}"
 
     @property
     def name(self) -> str:
-        return f"the result of {name_of(self.first)}" if self.first.made_at else name_of(self.first) or "a tensor"
+        return (
+            f"the result of {name_of(self.main_read)}"
+            if self.main_read.made_at
+            else name_of(self.main_read) or "a tensor"
+        )
 
     @property
     def others(self) -> str:

@@ -15,11 +15,11 @@ def check(analysis: Analysis) -> Iterator[Finding]:
     for story in stories(
         analysis, lambda c: c.holding == "recompute" and (c.write.site, c.backward.site) not in raising
     ):
-        first = story.first
-        if first.difference:
+        main = story.main_read
+        if main.difference:
             message = f"{story.needing} recomputes a checkpointed segment differently from its forward"
-            saves = f"the checkpointed forward uses {story.subject}" if first.name else "runs in a checkpoint"
-            writes = f"when it is recomputed, {first.difference}"
+            saves = f"the checkpointed forward uses {story.subject}" if main.name else "runs in a checkpoint"
+            writes = f"when it is recomputed, {main.difference}"
         else:
             message = f"{story.writing} changes what {story.needing} recomputes a checkpointed segment with"
             saves = f"the checkpointed forward reads {story.subject}"

@@ -1,1 +1,1 @@
-"""The script's process: start, budget, stop, protection of files."""
+"""Runs the script in processes of its own: starts them, protects the files, and stops them."""

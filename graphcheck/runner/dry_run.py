@@ -11,8 +11,9 @@ from dataclasses import replace
 from graphcheck import phrases
 from graphcheck.errors import GraphcheckError
 from graphcheck.findings import Ending, Finding, Result
+from graphcheck.runner import python_options
 from graphcheck.runner.process import EndedRun, Launch, launched
-from graphcheck.runner.protection import commands, hints, landlock
+from graphcheck.runner.protection import hints, landlock
 from graphcheck.runner.protection.lifecycle import Protection
 from graphcheck.source import files
 
@@ -102,7 +103,7 @@ def _protection_remarks(protection: Protection, command: Sequence[str]) -> list[
     paths = phrases.listed(sorted(outermost, key=os.path.isabs))
     level = _level(protection)
     remarks = [f"held back writes to {paths} ({level})" if paths else f"no writes to hold back ({level})"]
-    programs = [] if commands.is_python(command[0]) else [os.path.basename(command[0])]
+    programs = [] if python_options.is_python(command[0]) else [os.path.basename(command[0])]
     programs += [ran.line.split()[0] for ran in protection.commands]
     if programs and not protection.landlock:
         where = " outside the project" if protection.covered else ""

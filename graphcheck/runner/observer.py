@@ -20,7 +20,7 @@ from graphcheck.trace import (
     Backward,
     Deposit,
     Event,
-    Failure,
+    Fault,
     GradientAccess,
     GrowthCount,
     NewOptimizer,
@@ -94,7 +94,7 @@ class Observer:
         elif not self._batching:
             self._batching = True
             _thread.start_new_thread(self._publish_batches, ())
-        hit_limit = type(event) is Failure and event.is_limit
+        hit_limit = type(event) is Fault and event.is_limit
         if is_spent or hit_limit or (can_stop and self._settings.fail_fast and self._has_failed()):
             self._publish()
             park(self._channel)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from graphcheck.errors import GraphcheckError
-from graphcheck.runner.protection import commands
+from graphcheck.runner import python_options
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Target:
         program = shutil.which(words[0], path=str(Path(sys.executable).parent)) or shutil.which(words[0])
         if program is None:
             raise GraphcheckError(f"there is no command named {words[0]!r}, or it is not executable")
-        if commands.is_python(program) and (option := commands.option_that_skips_sitecustomize(words[1:])):
+        if python_options.is_python(program) and (option := python_options.option_that_skips_sitecustomize(words[1:])):
             raise GraphcheckError(f"with {option}, Python would not load graphcheck; leave that option out")
         return cls((program, *words[1:]))
 

@@ -7,13 +7,13 @@ from enum import Enum, auto
 
 from graphcheck.source import dataflow, files
 from graphcheck.source.syntax import is_imported
+from graphcheck.torch_api import op_names
 from graphcheck.trace import Span
 
 # In-place methods that have no counterpart without the underscore.
 NO_TWIN = frozenset(
     ("copy_", "zero_", "fill_", "set_", "normal_", "uniform_", "bernoulli_", "resize_", "fill_diagonal_")
 )
-_COLLECTIVES = ("all_", "broadcast", "reduce", "recv")
 
 
 class Form(Enum):
@@ -33,7 +33,7 @@ def form_of(span: Span, op: str) -> Form | None:
             return Form.METHOD
         case ast.Call(keywords=keywords) if any(keyword.arg == "out" for keyword in keywords):
             return Form.OUT
-        case ast.Call() if not op.endswith("_") and not op.startswith(_COLLECTIVES):
+        case ast.Call() if op in op_names.TAKE_INPLACE_FLAG:
             return Form.FLAG
     return None
 

@@ -212,3 +212,23 @@ def test_clean_up_follows_no_link_and_opens_closed_folders(tmp_path):
     before = snapshot(tmp_path / "kept"), kept.stat().st_mode
     scratch.remove(str(folder))
     assert (os.listdir(tmp_path), snapshot(kept), kept.stat().st_mode) == (["kept"], *before)
+
+
+def test_clean_up_enters_no_mount_and_copes_with_depth(tmp_path):
+    box = Sandbox(tmp_path, "mount+landlock")
+    kept = box.write("kept", "text")
+    program = """if True:
+        import ctypes, os
+        from graphcheck.runner import scratch
+        from graphcheck.runner.protection import mounts
+        mounts._enter_private_mounts()
+        os.makedirs("scratch/mounted")
+        assert not ctypes.CDLL(None).mount(b"project", b"scratch/mounted", None, 0x1000, None)
+        for depth in range(1, 900):
+            os.mkdir("scratch" + "/d" * depth)
+        scratch.remove("scratch")
+    """
+    subprocess.run(
+        [sys.executable, CONFINED, box.kernel, tmp_path, sys.executable, "-c", program], cwd=tmp_path, check=True
+    )
+    assert (kept.read_text(), os.listdir(tmp_path / "scratch")) == ("text", ["mounted"])

@@ -114,6 +114,13 @@ def test_without_landlock_a_mount_holds_back_the_shell_and_the_summary_says_what
     assert "ran launch.sh, which may have changed real files outside the project" in ran.err
 
 
+def test_a_folder_that_is_deleted_and_made_again_is_named(tmp_path):
+    box = Sandbox(tmp_path, "mount")
+    box.write("out/old", "")
+    box.write("train.py", "import os, shutil; shutil.rmtree('out'); os.mkdir('out')")
+    assert "held back writes to out " in box.run("train.py").err
+
+
 def test_a_process_outside_our_mounts_does_not_trust_them(tmp_path):
     """As one would be that a scheduler starts with our environment."""
     box = Sandbox(tmp_path, "mount")

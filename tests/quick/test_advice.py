@@ -30,6 +30,7 @@ def first_fix(project, name, **options):
         ("forum/encoders_shared_by_two_optimizers", "early-gradient", "torch.autograd.grad(c_loss"),
         ("overwrite/cycle_translation_two_critics", "inputs", "[*critic_a.parameters(), *critic_b.parameters()]"),
         ("overwrite/lstm_chunked_language_model", "detach", "state = tuple(part.detach() for part in state)"),
+        ("overwrite/gan_lazy_penalty", "early-gradient", "torch.autograd.grad(g_loss"),
         ("overwrite/residual_conv_classifier", "out-of-place", "out = out + x"),
         ("overwrite/momentum_contrast_queue", "clone", ".clone()"),
         ("silent/checkpointed_critic_reentrant", "redo-forward", "loss_g = F.softplus(-discriminator(fake)).mean()"),
@@ -46,6 +47,7 @@ def test_the_first_suggestion(project, name, kind, added):
     [
         ("overwrite/optimizer_in_backward_hooks", {}, "call backward once"),
         ("silent/batchnorm_consistency_training", {}, "run the forward in training mode first"),
+        ("overwrite/trainer_update_methods", {}, "move self.opt_d.step() after"),
         # The error ends the run before any step shows whose gradient this is.
         ("forum/vaegan_decoder_then_encoder", {"strict": True}, "inputs=list(G.encoder.parameters())"),
         ("overwrite/optional_adversarial_term", {"strict": True}, "move opt_d.step() after"),
@@ -98,6 +100,34 @@ def test_a_gradient_is_not_taken_ahead_of_the_branch_that_builds_its_loss(projec
     result = observe_here(project(CASES["overwrite/optional_adversarial_term"].source, prelude=""), steps=2).result
     (choice,) = plan.choices(Program(Sources(), result))
     assert {edit.remedies for edit in choice.edits if edit.claim == "same"} == {(Remedy.MOVE_STEP,)}
+
+
+@pytest.mark.parametrize(
+    ("write", "wrong"),
+    [
+        ("with torch.no_grad(): torch.linalg.vector_norm(torch.rand(3, 2), dim=1, out=saved)", "training mode"),
+        ("torch.jit.CompilationUnit('def f(t):\\n  t.add_(1)\\n').f(x)", "DDP"),
+    ],
+)
+def test_advice_for_batch_norm_is_given_only_for_its_statistics(check, write, wrong):
+    observed = check(f"""
+        x, saved = torch.rand(4, 3), torch.rand(3)
+        loss = (nn.BatchNorm1d(3)(x) * saved).square().sum()
+        {write}
+        loss.backward()
+    """)
+    assert observed.rules == ["inplace-overwrite"] and wrong not in observed.text
+
+
+def test_statistics_are_found_however_they_are_passed(check):
+    observed = check("""
+        weight, mean = torch.ones(3, requires_grad=True), torch.ones(3)
+        loss = (weight * mean).sum()
+        torch.batch_norm(torch.rand(4, 3), None, None, mean, torch.ones(3), training=True, momentum=0.5, eps=1e-5,
+                         cudnn_enabled=False)
+        loss.backward()
+    """)
+    assert observed.only("inplace-overwrite").silent
 
 
 def test_the_debug_switch_shows_why_there_is_no_edit(project, monkeypatch, capsys):

@@ -1,5 +1,6 @@
 """Each rule's documentation tells the truth."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -37,3 +38,11 @@ def test_the_guide_leads_from_each_message_to_its_rule(rule):
 
 def test_the_manual_is_up_to_date():
     assert (DOCS / "rules.md").read_text() == explain.manual(), "run `make docs`"
+
+
+def test_the_readmes_report_is_up_to_date(project):
+    example = (DOCS.parent / "fixtures/forum/vaegan_decoder_then_encoder.py").read_text()
+    source = re.sub(r"^# case:.*\n| +# @(blame|use)$", "", example, flags=re.MULTILINE)
+    readme = (DOCS.parent / "README.md").read_text()
+    for line in observe_here(project(source, prelude="")).text.splitlines():
+        assert f"\n{line}\n" in readme, "run `make docs`"

@@ -28,5 +28,5 @@ def test_private_names_of_torch_stand_only_in_torch_api():
     paths = [node.module for node in outside if isinstance(node, ast.ImportFrom) and node.module.startswith("torch")]
     paths += [node.value for node in outside if isinstance(node, ast.Constant) and isinstance(node.value, str)]
     used |= {part for path in paths if re.fullmatch(r"[\w.]+", path) for part in path.split(".")}
-    suffixes = {"_like", "_norm", "_grads", "_params"}  # of public functions, and of variables that edits add
+    suffixes = {"_like", "_grads", "_params"}  # of public functions, and of variables that edits add
     assert {name for name in used - ours - OTHER_PRIVATE_NAMES - suffixes if re.match("_[a-zA-Z]", name)} == set()

@@ -122,7 +122,7 @@ class EarlyGradients:
         own = file.statement_at(conflict.backward.site.span)
         block = file.block_of(own)
         left = set(self.program.applied(conflict.backward))
-        scope = conflict.backward.scopes[0] if conflict.backward.scopes else Scope({}, {}, {}, set(), {})
+        scope = conflict.backward.scopes[0] if conflict.backward.scopes else Scope({}, {}, {}, set(), set(), {})
         owners = scope.modules | {name: optimizer.parameters for name, optimizer in scope.optimizers.items()}
         for statement in reversed(block[: block.index(own)]):
             match statement:

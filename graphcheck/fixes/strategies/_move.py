@@ -85,12 +85,10 @@ def _finishes(program: Program, file: File, statement: ast.stmt, stepped: Leaves
     uses = (use for call in program.calls if isinstance(call, Backward) for use in call.off_graph.items())
     if any(leaves & stepped and runs(file, statement, site) for site, leaves in uses):
         return True
-    functions = {node.name: node for node in file.parents if isinstance(node, ast.FunctionDef)}
-    called = list(dataflow.called(statement))
-    for name in called:
-        called += dataflow.called(functions[name]).difference(called) if name in functions else ()
-    outside = set(called).difference(functions)
-    if outside & _FINISHING or (outside & {"add_", "mul_"} and outside != set(called)):
+    _, *helpers = code = dataflow.with_callees(file, statement)
+    own = {helper.name for helper in helpers if isinstance(helper, ast.FunctionDef)}
+    outside = set().union(*map(dataflow.called, code)) - own
+    if outside & _FINISHING or (helpers and outside & {"add_", "mul_"}):
         return True
     is_unknown_helper = any(is_imported(node.func) for node in ast.walk(statement) if isinstance(node, ast.Call))
     modules = {name for scope in program.scopes for name, leaves in scope.modules.items() if leaves <= stepped}
@@ -106,7 +104,7 @@ def _check_gradient_survives(program: Program, file: File, passed: Sequence[ast.
         raise NotApplicable
     # A backward that has not run yet, as after a warm-up, could add to the gradient where no trial would see it.
     for statement in dataflow.flattened(passed):
-        if "backward" in dataflow.called(statement) and not program.calls_in(file, [statement], Backward):
+        if dataflow.may_call(file, statement, "backward") and not program.calls_in(file, [statement], Backward):
             raise NotApplicable
 
 

@@ -38,6 +38,7 @@ def _detach(program: Program, conflicts: Sequence[Conflict]) -> Iterator[Edit]:
             feeding = dataflow.feeding(statements[: statements.index(ends[-1])], dataflow.reads(ends[-1]))
             names &= dataflow.inherited([*feeding, *_derived(file, statements, sites, alone=True), ends[-1]])
         names = {name for name in names if is_loop or "." in name or _is_global(body, name)}
+        names -= {name for scope in backward.scopes[:1] for name in scope.numbers}
         if names:
             last = _last_use(program, file, body, names)
             for lines in _spellings(program, file, sorted(names), layout.indent_of(file, last)):

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterator, Sequence
 
 from graphcheck.analysis.overwrites import Conflict
 from graphcheck.analysis.remedies import Remedy
 from graphcheck.fixes import layout
-from graphcheck.fixes.edits import NotApplicable
-from graphcheck.fixes.program import Edit, Program
+from graphcheck.fixes.edits import File, NotApplicable
+from graphcheck.fixes.program import Edit, Program, union
 from graphcheck.fixes.strategies import _move
-from graphcheck.trace import Backward
+from graphcheck.source import dataflow
+from graphcheck.trace import Backward, Step
 
 REMEDIES = (Remedy.MOVE_STEP,)
 
@@ -25,6 +27,23 @@ def propose(program: Program, conflicts: Sequence[Conflict]) -> Iterator[Edit]:
     if any(common.second in early for common in commons):
         raise NotApplicable
     _move.check_no_jump(block[block.index(early[0]) : block.index(last) + 1])
+    passed = [each for each in block[block.index(early[0]) : block.index(last) + 1] if each not in early]
+    _check_independent(program, file, early, passed)
     lines = layout.lifted(file, block, early, layout.indent_of(file, last))
     summary = f"make the update of line {early[0].lineno} after that of line {last.lineno}"
     yield Edit(REMEDIES, summary, (*layout.removed(file, block, early), layout.after(file, last, lines)))
+
+
+def _check_independent(program: Program, file: File, moved: list[ast.stmt], passed: list[ast.stmt]) -> None:
+    """The same conflict must not arise the other way round, and no attribute be read before it is set."""
+    stepped = union(step.optimizer.parameters for step in program.calls_in(file, passed, Step))
+    if any(backward.reaches & stepped for backward in program.calls_in(file, moved, Backward)):
+        raise NotApplicable
+    setting, reading = (
+        [node for each in side for node in dataflow.with_callees(file, each)] for side in (moved, passed)
+    )
+    stores = (node for each in setting for node in ast.walk(each) if isinstance(getattr(node, "ctx", None), ast.Store))
+    attributes = {dataflow.dotted(node) for node in stores if isinstance(node, ast.Attribute)}
+    only_passed = [node for node in reading if node not in setting]
+    if attributes & set().union(*map(dataflow.reads, only_passed)):
+        raise NotApplicable

@@ -27,7 +27,7 @@ from graphcheck.record.trackers.stale_reads import StaleReads
 from graphcheck.torch_api import internals
 from graphcheck.trace import BackwardEnd
 
-__tracebackhide__ = True  # from pytest
+__tracebackhide__ = True  # hides this file's frames from pytest's tracebacks
 
 
 class BackwardHook:

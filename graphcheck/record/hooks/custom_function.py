@@ -26,7 +26,7 @@ from graphcheck.record.trackers.recomputation import REPLAY_KEY, Recomputation
 from graphcheck.record.trackers.saves import Saves
 from graphcheck.torch_api import internals
 
-__tracebackhide__ = True  # from pytest
+__tracebackhide__ = True  # hides this file's frames from pytest's tracebacks
 
 _FunctionNode = torch.autograd.function.BackwardCFunction
 

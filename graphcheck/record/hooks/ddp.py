@@ -13,7 +13,7 @@ from graphcheck.record.state.sink import Sink
 from graphcheck.record.trackers.ddp_reductions import Reductions
 from graphcheck.torch_api import internals, messages
 
-__tracebackhide__ = True  # from pytest
+__tracebackhide__ = True  # hides this file's frames from pytest's tracebacks
 
 
 class DdpHooks:

@@ -28,7 +28,7 @@ from graphcheck.record.trackers.writes import Writes
 from graphcheck.torch_api import internals
 from graphcheck.torch_api.internals import base_of, is_tracing, transforms_active, without_torch_function
 
-__tracebackhide__ = True  # from pytest
+__tracebackhide__ = True  # hides this file's frames from pytest's tracebacks
 
 # Looking up a member of an enum is slow for something done at every op.
 _INERT = Role.INERT

@@ -12,7 +12,7 @@ import torch
 from graphcheck.errors import GraphcheckError
 from graphcheck.record.hooks.saved_tensors import SavedTensorHooks
 from graphcheck.record.readers.values import storage_of
-from graphcheck.record.signals import cannot_raise
+from graphcheck.record.signals import uninterruptible
 from graphcheck.record.state.context import Context
 from graphcheck.record.state.saves import Save, Segment
 from graphcheck.record.state.sink import Sink
@@ -43,7 +43,7 @@ class OtherHooks:
 
     def _compose(self, enter: Callable[[Any], None]) -> Callable[[Any], None]:
         @wraps(enter)
-        @cannot_raise
+        @uninterruptible
         def __enter__(hooks: Any) -> None:
             if torch.compiler.is_compiling() or not self._context.watches_this_thread():
                 return enter(hooks)

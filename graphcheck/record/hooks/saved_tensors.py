@@ -13,7 +13,7 @@ from graphcheck.record.trackers.saves import Saves
 from graphcheck.torch_api import internals
 from graphcheck.torch_api.internals import base_of, version_of, without_torch_function
 
-__tracebackhide__ = True  # from pytest
+__tracebackhide__ = True  # hides this file's frames from pytest's tracebacks
 
 
 class SavedTensorHooks:

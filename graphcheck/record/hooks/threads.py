@@ -11,7 +11,7 @@ from graphcheck import patching
 from graphcheck.record.hooks.function_mode import FunctionMode
 from graphcheck.record.hooks.other_hooks import OtherHooks
 from graphcheck.record.hooks.saved_tensors import SavedTensorHooks
-from graphcheck.record.signals import cannot_raise
+from graphcheck.record.signals import uninterruptible
 from graphcheck.record.state.context import Context
 from graphcheck.torch_api import internals
 
@@ -38,7 +38,7 @@ class Threads:
         patching.patch(undo, threading.Thread, "_bootstrap_inner", _bootstrap_inner)
 
     @contextmanager
-    @cannot_raise
+    @uninterruptible
     def entered(self) -> Iterator[None]:
         thread = self._context.thread
         if thread.entered:

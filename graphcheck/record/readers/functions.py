@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from graphcheck.torch_api import internals
+from graphcheck.torch_api import internals, op_names
 
 Args: TypeAlias = tuple[Any, ...]
 Kwargs: TypeAlias = dict[str, Any]
@@ -131,28 +131,24 @@ def _renormed_weight(args: Args, kwargs: Kwargs) -> Any:
 
 
 def _updated_statistics(args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
-    if "training" in kwargs or "use_input_stats" in kwargs:  # torch.nn.functional passes these by name
-        updates = kwargs.get("training", kwargs.get("use_input_stats"))
-        statistics = (*args[1:3], kwargs.get("running_mean"), kwargs.get("running_var"))
-    else:
-        updates = args[5:6] == (True,)
-        statistics = args[3:5]
-    return tensors_in(statistics) if updates else []
+    """They follow the input in `torch.nn.functional`, and the weight and the bias in `torch`."""
+    by_position = args[3:5] if len(args) > 3 else () if "running_mean" in kwargs else args[1:3]
+    updates = args[5] if len(args) > 5 else kwargs.get("training", kwargs.get("use_input_stats"))
+    return tensors_in((*by_position, kwargs.get("running_mean"), kwargs.get("running_var"))) if updates else []
 
 
 # Functions that write an argument although neither their name, `inplace=` nor `out=` says so. Each has a function of
 # the call's arguments that gives what it writes: a tensor, a list of tensors, or None.
 _HIDDEN_WRITERS: dict[str, Callable[[Args, Kwargs], Any]] = {
-    **dict.fromkeys(("batch_norm", "instance_norm", "native_batch_norm"), _updated_statistics),
-    **dict.fromkeys(("embedding", "embedding_bag"), _renormed_weight),
+    **dict.fromkeys(op_names.UPDATE_STATISTICS, _updated_statistics),
+    **dict.fromkeys(op_names.RENORM_WEIGHT, _renormed_weight),
 }
 
 
 def targets_of(function: TorchFunction, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
     """The tensors that this call writes."""
-    if function.targets:
-        return tensors_in((function.targets(args, kwargs),))
-    return tensors_in(args[:1] if kwargs.get("inplace") else (kwargs.get("out"),))
+    by_keyword = args[:1] if kwargs.get("inplace") else (kwargs.get("out"),)
+    return (tensors_in((function.targets(args, kwargs),)) if function.targets else []) or tensors_in(by_keyword)
 
 
 def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
@@ -163,33 +159,3 @@ def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
         elif isinstance(value, (list, tuple)):
             tensors += [item for item in value if isinstance(item, torch.Tensor)]
     return tensors
-
-
-# A node unpacks all of its slots, wanted or not. These are the slots whose values only some gradients depend on,
-# with the indices of those gradients in `next_functions`.
-_NORM = {"weight": (0,), "bias": ()}
-NEEDED_FOR: dict[str, dict[str, tuple[int, ...]]] = {
-    "Mul": {"self": (1,), "other": (0,)},
-    "Div": {"self": (1,)},
-    "Dot": {"self": (1,), "tensor": (0,)},
-    "Mv": {"self": (1,), "vec": (0,)},
-    "Mm": {"self": (1,), "mat2": (0,)},
-    "Bmm": {"self": (1,), "mat2": (0,)},
-    "Addmm": {"mat1": (2,), "mat2": (1,)},
-    "Baddbmm": {"batch1": (2,), "batch2": (1,)},
-    "Convolution": {"input": (1,), "weight": (0,)},
-    "PreluKernel": {"weight": (0,)},
-    "NativeLayerNorm": _NORM,
-    "NativeGroupNorm": _NORM,
-    "NativeBatchNorm": _NORM,
-    "CudnnBatchNorm": _NORM,
-    **{
-        name: {"self": ()}
-        for name in _names("""
-            Gather NllLoss NllLoss2D MaxPool2DWithIndices MaxPool3DWithIndices AvgPool2D AvgPool3D AdaptiveAvgPool2D
-            AdaptiveAvgPool3D AdaptiveMaxPool2D AdaptiveMaxPool3D ReflectionPad1D ReflectionPad2D ReplicationPad2D
-        """)
-    },
-}
-# Their gradient depends only on the sign of what they saved.
-READS_SIGNS = _names("relu relu_ leaky_relu leaky_relu_")

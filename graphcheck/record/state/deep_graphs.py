@@ -10,7 +10,7 @@ from __future__ import annotations
 import threading
 from typing import Any
 
-from graphcheck.record.signals import cannot_raise
+from graphcheck.record.signals import uninterruptible
 from graphcheck.torch_api.internals import sequence_number_of
 
 # Recursion this deep takes well under a megabyte of stack.
@@ -41,7 +41,7 @@ class _Anchor:
     def __init__(self, nodes: list[Any]) -> None:
         self._nodes = nodes
 
-    @cannot_raise
+    @uninterruptible
     def __del__(self) -> None:
         if (queue := self._freeing.queue) is not None:
             queue.append(self._nodes)

@@ -17,7 +17,7 @@ KEY = "graphcheck"  # of a node's op, in its metadata
 def node_of(tensor: torch.Tensor) -> Any:
     try:
         return tensor.grad_fn
-    except RuntimeError:  # a view that may not be written was; the op itself will say so
+    except RuntimeError:  # this view was changed in a way that autograd forbids, which the op itself will report
         return None
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from graphcheck.record.signals import cannot_raise
+from graphcheck.record.signals import uninterruptible
 from graphcheck.record.state.op import Mask, union
 from graphcheck.record.state.sink import Sink
 from graphcheck.record.state.tensors import TensorTable
@@ -49,7 +49,7 @@ class OptimizerTable:
         if key not in self.by_id:
             described = Optimizer(type(optimizer).__name__, created=None)
 
-            @cannot_raise
+            @uninterruptible
             def gone(_: object) -> None:
                 described.alive = False
                 self.by_id.pop(key, None)

@@ -25,7 +25,7 @@ class SavedTensorIndex:
         self._unsorted.append(weakref.ref(save))
         return len(self._unsorted) <= MAX_ALIVE // 20 or len(self.alive()) <= MAX_ALIVE
 
-    def on(self, storage: torch.UntypedStorage, *, exempt_too: bool = True) -> list[Save]:
+    def on(self, storage: torch.UntypedStorage, *, unneeded_too: bool = True) -> list[Save]:
         """The live saves that lie in a storage."""
         self._sort()
         references = self._by_storage.get(id(storage))
@@ -33,7 +33,7 @@ class SavedTensorIndex:
             return []
         # Only the first write that raises a save's version is reported, so such a save can be dropped here.
         references[:] = [r for r in references if (save := r()) and not save.version_writer]
-        saves = (save for r in references if (save := r()) and (exempt_too or not save.exempt))
+        saves = (save for r in references if (save := r()) and (unneeded_too or not save.is_unneeded))
         return [save for save in saves if save.lies_in() is storage]
 
     def any_alive(self) -> bool:

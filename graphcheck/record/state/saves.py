@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from graphcheck.record.readers import functions, stacks, values
+from graphcheck.record.readers import nodes, stacks, values
 from graphcheck.record.readers.stacks import Stack
 from graphcheck.record.readers.values import Fingerprint, Region, storage_of
 from graphcheck.record.state.op import Op
@@ -28,7 +28,7 @@ class Save:
     is_alias = False  # `tensor` is a detached alias of what was saved
     was_view = False
     before: Fingerprint | None = None  # taken only once a write is about to happen, or may happen unseen
-    exempt = False  # its values do not enter the gradient
+    is_unneeded = False  # its values do not enter the gradient
     version_writer: Write | None = None
     value_writer: Write | None = None
     sharer: Write | None = None
@@ -57,7 +57,7 @@ class Save:
         """Of the saved bytes as they are now, or of a tensor that stands in for them."""
         storage = None if tensor is None else storage_of(tensor)
         place = self.place() if tensor is None or storage is None else (storage, Region.of(tensor))
-        signs_only = self.op.name in functions.READS_SIGNS and self.holding != "recompute"
+        signs_only = self.op.name in nodes.READS_SIGNS and self.holding != "recompute"
         return place and values.fingerprint(*place, signs_only=signs_only, with_sums=not self.stepped)
 
     def differs(self, now: Fingerprint | None) -> bool:

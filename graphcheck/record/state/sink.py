@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from graphcheck import debug
 from graphcheck.record import signals
 from graphcheck.torch_api import internals
-from graphcheck.trace import Event, Failure, Remark
+from graphcheck.trace import Event, Fault, Remark
 
 # Functions whose calls are always shown, and what may replace those calls and any other that has keywords.
 Rewrite: TypeAlias = tuple[tuple[Any, ...], Callable[..., tuple[Any, tuple[Any, ...], Any]]]
@@ -71,7 +71,7 @@ class Sink:
             self._has_failed = True
             for listener in self.listeners:
                 with suppress(Exception):  # it may be what has failed, and it notes the event first
-                    listener.on_event(Failure.of(error))
+                    listener.on_event(Fault.of(error))
 
     def guard(self) -> _Guard:
         """For our own look at tensors: no mode, subclass, tracer or compiler sees it, and a failure stays with us."""

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from graphcheck.record.readers.stacks import Stack
-from graphcheck.record.signals import cannot_raise
+from graphcheck.record.signals import uninterruptible
 from graphcheck.record.state.op import NO_CUTS, Cuts, Mask
 from graphcheck.trace import Leaf, Leaves
 
@@ -80,7 +80,7 @@ class TensorTable:
             self._sets[mask] = frozenset(info.leaf for info in self.each(mask))
         return self._sets[mask]
 
-    @cannot_raise
+    @uninterruptible
     def _forget(self, info: Any) -> None:
         self.by_id.pop(info.key, None)
         if info.bit:

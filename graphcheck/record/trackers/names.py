@@ -111,8 +111,10 @@ class NameFinder:
         scopes = []
         for frame in stacks.frames():
             if stacks.owner(frame.f_code.co_filename) is Owner.USER:
-                scopes.append(scope := Scope({}, {}, {}, set(), {}))
-                for variable in variables.search(variables.visible_in(frame)):
+                scopes.append(scope := Scope({}, {}, {}, set(), set(), {}))
+                visible = variables.visible_in(frame)
+                scope.numbers.update(name for _, name, value in visible if type(value) in (bool, int, float, str))
+                for variable in variables.search(visible):
                     self._add_to_scope(scope, variable)
         return tuple(scopes)
 

@@ -18,7 +18,7 @@ from graphcheck.record.state.context import Context
 from graphcheck.record.state.op import Op
 from graphcheck.record.state.saves import SHARD_STEPPED, Playback, Save, Segment, SegmentCall
 from graphcheck.record.trackers.saves import Saves
-from graphcheck.torch_api import internals
+from graphcheck.torch_api import internals, op_names
 
 REPLAY_KEY = "graphcheck.replay"  # in the metadata of a custom Function's node
 
@@ -57,7 +57,7 @@ class Recomputation:
         if op.name.endswith("_like") or op.name.startswith("new_"):
             read = []
         # Batch norm's momentum can count its calls, and only moves its statistics.
-        kinds = (bool,) if op.name.endswith("_norm") else (bool, float)
+        kinds = (bool,) if op.name in op_names.UPDATE_STATISTICS else (bool, float)
         settings = tuple(value for value in (*args, *kwargs.values()) if type(value) in kinds)
         for segment in self._context.thread.segments:
             weights = tuple(self._log(segment, op, tensor) for tensor in read)

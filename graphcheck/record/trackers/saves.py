@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from graphcheck.record.readers import functions, stacks
+from graphcheck.record.readers import nodes, stacks
 from graphcheck.record.readers.values import Region, storage_of
 from graphcheck.record.readers.version_error import version_error
 from graphcheck.record.state import saved_index
@@ -18,11 +18,11 @@ from graphcheck.record.state.saved_index import SavedTensorIndex
 from graphcheck.record.state.saves import SHARD_STEPPED, Save
 from graphcheck.record.state.sink import Sink
 from graphcheck.record.trackers.shared_memory import SharedMemory
-from graphcheck.torch_api import internals
+from graphcheck.torch_api import internals, op_names
 from graphcheck.torch_api.internals import version_of
-from graphcheck.trace import Failure, Holding
+from graphcheck.trace import Fault, Holding
 
-__tracebackhide__ = True  # from pytest
+__tracebackhide__ = True  # hides this file's frames from pytest's tracebacks
 
 
 class _Peeked(Exception):
@@ -65,9 +65,11 @@ class Saves:
         if not self._index.add(save):
             self._context.active = False
             reason = f"more than {saved_index.MAX_ALIVE:,} saved tensors are alive at once, which is the limit"
-            self._sink.emit(Failure(reason, is_limit=True))
-        if targets and save.op.name.endswith("_norm"):  # in training mode it updates its statistics, and needs none
-            save.exempt = any(tensor is target for target in targets)
+            self._sink.emit(Fault(reason, is_limit=True))
+        if (
+            targets and save.op.name in op_names.UPDATE_STATISTICS
+        ):  # in training mode it updates its statistics, and needs none
+            save.is_unneeded = any(tensor is target for target in targets)
         # Memory from outside torch comes in as data, or through a call that we have seen.
         if is_data or self._shared_memory.shares_any:
             self._shared_memory.guard_if_shared(save, tensor)
@@ -90,14 +92,14 @@ class Saves:
     def check_values(self, save: Save, tensor: torch.Tensor) -> None:
         run = self._context.backward()
         node = internals.current_node()
-        if run and node and not save.exempt:
+        if run and node and not save.is_unneeded:
             with self._sink.guard():
                 stepped_shard = save.before is SHARD_STEPPED
                 if (stepped_shard or save.differs(save.fingerprint(tensor))) and self._is_needed(node, save):
                     self._context.note_stale(save, node, raises=False)
 
     def _is_needed(self, node: Any, save: Save) -> bool:
-        slots = functions.NEEDED_FOR.get(node.name().rpartition("Backward")[0])
+        slots = nodes.NEEDED_FOR.get(node.name().rpartition("Backward")[0])
         needed_for = slots.get(self._slot_of(node, save)) if slots else None
         return needed_for is None or any(internals.will_execute(node.next_functions[i][0]) for i in needed_for)
 

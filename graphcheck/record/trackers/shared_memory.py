@@ -60,7 +60,7 @@ class SharedMemory:
         return any(isinstance(other, torch.nn.Parameter) and storage_of(other) is storage for other in candidates)
 
     def _guard(self, save: Save, how: str, stack: Stack | None) -> None:
-        if not save.exempt and save.sharer is None:
+        if not save.is_unneeded and save.sharer is None:
             save.before = save.before or save.fingerprint()
             site = stacks.resolve(stack) or stacks.UNKNOWN
             save.sharer = Write(site, self._context.clock, how, seen=False)

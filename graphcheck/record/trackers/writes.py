@@ -61,7 +61,7 @@ class Writes:
         targets = []
         for tensor in tensors:
             if (storage := storage_of(tensor)) is not None:
-                saves = self._index.on(storage, exempt_too=not updates_statistics)
+                saves = self._index.on(storage, unneeded_too=not updates_statistics)
                 if (saves or may_hurt_itself) and (target := self._prepare(op, tensor, storage, saves, args)):
                     targets.append(target)
         casts = self._autocast_cache.before_write(tensors)
@@ -129,7 +129,9 @@ class Writes:
                 region = region.rows(args[1])
             except (IndexError, TypeError, ValueError):  # the write itself will say so
                 return []
-        return [save for save in saves if not save.exempt and (place := save.place()) and region.overlaps(place[1])]
+        return [
+            save for save in saves if not save.is_unneeded and (place := save.place()) and region.overlaps(place[1])
+        ]
 
     def _judge_values(self, save: Save, write: Write) -> None:
         now = save.fingerprint()

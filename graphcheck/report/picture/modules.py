@@ -10,7 +10,7 @@ from typing import TypeVar
 from graphcheck import phrases
 from graphcheck.analysis.ledger import Training
 from graphcheck.findings import Result
-from graphcheck.report.picture import timeline
+from graphcheck.report.picture import call_table
 from graphcheck.report.picture.marks import FindingGroup, Mark, Overwrite
 from graphcheck.report.picture.markup import MUTED, SEVERITIES, Colours, cell, clip, paragraph, swatch, table, text
 from graphcheck.report.picture.networks import holding, networks
@@ -64,7 +64,7 @@ def draw(result: Result) -> Page:
         page.legend.append((text("━━━►", code=True, colour=thick[0]["color"]), "thick: part of a finding"))
     if write := next((style for style in thick if style.get("dir") == "back"), None):
         page.legend.append((text("◄┅┅┅", code=True, colour=write["color"]), "changes a tensor that is still needed"))
-    timeline.add(page, list(chart.networks))
+    call_table.add(page, list(chart.networks))
     return page
 
 

@@ -1,4 +1,4 @@
-"""Note the subprocesses that run outside the overlay, and let any subprocess start in a folder made inside it."""
+"""Note the subprocesses that run outside the redirection, and let any subprocess start in a folder made inside it."""
 
 from __future__ import annotations
 
@@ -7,19 +7,16 @@ import functools
 import json
 import os
 import posix
-import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from graphcheck.runner.imports import when_imported
-from graphcheck.runner.protection.overlay import Overlay
 from graphcheck.runner.protection.patches import Patch
-
-_PYTHON = r"python[\d.]*t?"
-_SKIPS_SITECUSTOMIZE = r"-[bBdiOPqsuv]*[IES][a-zA-Z]*"
+from graphcheck.runner.protection.redirection import Redirection
+from graphcheck.runner.python_options import runs_sitecustomize
 
 
 class Command(NamedTuple):
@@ -30,7 +27,7 @@ class Command(NamedTuple):
     failed: bool = False
 
 
-def install(overlay: Overlay, log: str, variable: str) -> None:
+def install(redirection: Redirection, log: str, variable: str) -> None:
     """Append to `log` each command but a Python that inherits `variable`, and so protects itself."""
 
     def write(command: Command) -> None:
@@ -73,8 +70,8 @@ def install(overlay: Overlay, log: str, variable: str) -> None:
             args = args if isinstance(args, str | bytes | os.PathLike) else list(args)
             if noted := note(args, env, cwd):
                 running[self] = noted
-            if cwd is not None and not overlay.is_empty():
-                cwd = overlay.locate(overlay.resolve(os.fsdecode(cwd)))
+            if cwd is not None and not redirection.is_empty():
+                cwd = redirection.locate(redirection.resolve(os.fsdecode(cwd)))
             original(self, args, executable, preexec, close, keep, cwd, env, *rest)
 
         @functools.wraps(original_wait)
@@ -97,23 +94,3 @@ def read(log: Path) -> tuple[Command, ...]:
     """The distinct commands in `log`, in the order of their first run."""
     noted = (Command(*json.loads(line)) for line in log.read_bytes().split(b"\n")[:-1])
     return tuple({command.line: command for command in noted}.values())
-
-
-def is_python(program: str) -> bool:
-    return re.fullmatch(_PYTHON, os.path.basename(program)) is not None
-
-
-def runs_sitecustomize(words: Sequence[str]) -> bool:
-    return bool(words) and is_python(words[0]) and not option_that_skips_sitecustomize(words[1:])
-
-
-def option_that_skips_sitecustomize(arguments: Sequence[str]) -> str | None:
-    words = iter(arguments)
-    for word in words:
-        if word in ("-c", "-m") or not word.startswith("-"):
-            break
-        if word in ("-W", "-X"):
-            next(words, None)
-        elif re.fullmatch(_SKIPS_SITECUSTOMIZE, word):
-            return word
-    return None

@@ -23,9 +23,9 @@ def for_crash(protection: Protection, message: str, directory: str) -> str | Non
     named = list(_paths_in(message, directory))
     guarded = [path for path in named if not protection.is_open(path)]
     was_refused = bool(protection.landlock) and any(words in message for words in _REFUSALS)
-    if unseen := next((path for path in guarded if _needs_held_back(protection, path)), None):
-        cause = f"{_shown(unseen)} was held back, and commands, native libraries and `import` do not see that"
-        return _advice(cause, [_folder_for(unseen, protection)])
+    if python_only := next((path for path in guarded if _needs_held_back(protection, path)), None):
+        cause = f"{_shown(python_only)} was held back, and commands, native libraries and `import` do not see that"
+        return _advice(cause, [_folder_for(python_only, protection)])
     if was_refused and (blocked := next(filter(_could_write, guarded), None)):
         cause = f"the write to {_shown(blocked)} is not one that graphcheck can hold back, so it was blocked"
         return _advice(cause, [_folder_for(blocked, protection)])
@@ -36,8 +36,8 @@ def for_crash(protection: Protection, message: str, directory: str) -> str | Non
         return _advice(f"`{failed[-1].line}` failed, as its writes were blocked", [_folder_for(missing, protection)])
     if hint := for_commands(protection):
         return hint
-    if protection.unseen:
-        folders = [_folder_for(Path(path), protection) for path in protection.unseen]
+    if protection.python_only:
+        folders = [_folder_for(Path(path), protection) for path in protection.python_only]
         return _advice("commands, native libraries and `import` do not see what was held back", folders, sure=False)
     if was_refused or (protection.landlock and not message):
         return "if a blocked write caused this, allow it with --writable and the folder that the error above names"
@@ -84,7 +84,7 @@ def _paths_in(text: str, directory: str) -> Iterator[Path]:
 
 def _needs_held_back(protection: Protection, path: Path) -> bool:
     """Whether the path is a file that only Python can see, or lies in such a folder."""
-    return any(str(part) in protection.unseen and not os.path.lexists(part) for part in (path, *path.parents))
+    return any(str(part) in protection.python_only and not os.path.lexists(part) for part in (path, *path.parents))
 
 
 def _could_write(path: Path) -> bool:
@@ -95,7 +95,9 @@ def _could_write(path: Path) -> bool:
 def _folder_for(path: Path, protection: Protection) -> Path:
     """The smallest folder that will do. Of missing ones it is the outermost, as the next may be named by the time."""
     missing = [folder for folder in path.parents if not os.path.exists(folder)]
-    is_folder = str(path) in protection.unseen_folders if str(path) in protection.unseen else os.path.isdir(path)
+    is_folder = (
+        str(path) in protection.python_only_folders if str(path) in protection.python_only else os.path.isdir(path)
+    )
     return missing[-1] if missing else path if is_folder else path.parent
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from graphcheck.runner.helper_command import helper_command
 from graphcheck.runner.protection import commands, mounts, native, patches
 from graphcheck.runner.protection.commands import Command
-from graphcheck.runner.protection.overlay import Overlay
+from graphcheck.runner.protection.redirection import Redirection
 from graphcheck.runner.protection.terms import VARIABLE, Terms
 
 _COMMAND_LOG = "commands"
@@ -25,7 +25,7 @@ _TRACKERS_OFF = {
 }
 # Variable: default under ~/.cache. Downloading and building again on every run would cost minutes.
 _SHARED_CACHES = {"HF_HOME": "huggingface", "TORCH_HOME": "torch", "TORCH_EXTENSIONS_DIR": "torch_extensions"}
-# Compilers write these and `import` reads them, so neither could go through the overlay.
+# Compilers write these and `import` reads them, so neither could go through the redirection.
 _BUILD_CACHES = ("TORCH_EXTENSIONS_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
 
@@ -38,8 +38,8 @@ class Protection:
     writable: tuple[str, ...]
     patched: bool  # some Python process redirected its writes
     held_back: tuple[str, ...]  # absolute paths that the run would have left written, created or deleted
-    unseen: frozenset[str]  # of those, the ones that only Python's file functions could see
-    unseen_folders: frozenset[str]
+    python_only: frozenset[str]  # of those, the ones that only Python's file functions could see
+    python_only_folders: frozenset[str]
     commands: tuple[Command, ...]  # those that ran without the patches
 
     def is_covered(self, path: Path) -> bool:
@@ -66,7 +66,7 @@ def prepare(scratch: Path, writable: Sequence[Path], projects: Sequence[Path] = 
         VARIABLE: str(scratch),
         "TMPDIR": str(scratch / "tmp"),
         "PYTHONDONTWRITEBYTECODE": "1",  # unlike a cache prefix, this keeps existing bytecode in use
-        "HF_HUB_DISABLE_XET": "1",  # Xet downloads in native code, past the overlay
+        "HF_HUB_DISABLE_XET": "1",  # Xet downloads in native code, past the redirection
         **{name: str(scratch / "build" / name.lower()) for name in _BUILD_CACHES if name not in caches},
         **_TRACKERS_OFF,
     }
@@ -82,11 +82,11 @@ def install() -> None:
     if (scratch := os.environ.get(VARIABLE)) and not isinstance(os.stat, patches.Patch):
         terms = Terms.read(Path(scratch))
         covered = [folder for folder, identity in terms.covered.items() if mounts.identity(folder) == identity]
-        overlay = Overlay(scratch, [*terms.writable, *covered], terms.made)
+        redirection = Redirection(scratch, [*terms.writable, *covered], terms.made)
         Path(scratch, _PATCHED).touch()
-        patches.install(overlay)
-        native.install(overlay)
-        commands.install(overlay, os.path.join(scratch, _COMMAND_LOG), VARIABLE)
+        patches.install(redirection)
+        native.install(redirection)
+        commands.install(redirection, os.path.join(scratch, _COMMAND_LOG), VARIABLE)
 
 
 def relies_on_patches() -> bool:
@@ -98,16 +98,16 @@ def relies_on_patches() -> bool:
 def summarize(scratch: Path) -> Protection:
     """Read what happened from `scratch`, however the run ended."""
     terms = Terms.read(scratch)
-    overlay = Overlay(str(scratch), [])
-    unseen = overlay.changes()
+    redirection = Redirection(str(scratch), [])
+    python_only = redirection.changes()
     return Protection(
         landlock=terms.landlock,
         covered=tuple(terms.covered),
         writable=tuple(terms.writable),
         patched=(scratch / _PATCHED).exists(),
-        held_back=tuple(sorted({*unseen, *mounts.changes(list(terms.covered), scratch)})),
-        unseen=frozenset(unseen),
-        unseen_folders=frozenset(path for path in unseen if os.path.isdir(overlay.locate(path))),
+        held_back=tuple(sorted({*python_only, *mounts.changes(list(terms.covered), scratch)})),
+        python_only=frozenset(python_only),
+        python_only_folders=frozenset(path for path in python_only if os.path.isdir(redirection.locate(path))),
         commands=commands.read(scratch / _COMMAND_LOG),
     )
 

@@ -21,7 +21,7 @@ _BIND = 0x1000
 _RECURSIVE = 0x4000
 _SLAVE = 0x80000
 
-_FOLDERS_TRIED = 64
+_FOLDERS_PROBED = 64
 
 
 def cover(candidates: Sequence[Path], writable: Sequence[Path], scratch: Path) -> list[Path]:
@@ -32,14 +32,14 @@ def cover(candidates: Sequence[Path], writable: Sequence[Path], scratch: Path) -
         # An overlay would hide what is mounted below its folder.
         if is_settled or any(point != folder and point.is_relative_to(folder) for point in _mount_points()):
             continue
-        if not _works(folder, scratch / "trial-layers" / str(index), is_private=bool(covered)):
+        if not _works(folder, scratch / "probes" / str(index), is_private=bool(covered)):
             continue
         if not covered:
             _enter_private_mounts()
         with ExitStack() as descriptors:
             # Opened first, as the overlay is about to hide them.
             real = {path: _open(path, descriptors) for path in sorted(writable) if path.is_relative_to(folder)}
-            _mount_overlay(folder, _layers(scratch, len(covered)), onto=folder)
+            _mount_overlay(folder, _store(scratch, len(covered)), onto=folder)
             for path, source in real.items():
                 _mount(source, path, flags=_BIND)
         covered.append(folder)
@@ -58,34 +58,40 @@ def identity(folder: str) -> str:
 def changes(covered: Sequence[str], scratch: Path) -> Iterator[str]:
     """The paths that were written or deleted under the overlays."""
     for index, folder in enumerate(covered):
-        upper = _layers(scratch, index) / "upper"
+        upper = _store(scratch, index) / "upper"
         for parent, folders, files in os.walk(upper):
             real = Path(folder, Path(parent).relative_to(upper))
             yield from (str(real / name) for name in files)
-            # A folder that really exists is here only to hold its changed files.
-            yield from (str(real / name) for name in folders if not (real / name).is_dir())
+            new = (name for name in folders if not (real / name).is_dir() or _was_made_again(Path(parent, name)))
+            yield from (str(real / name) for name in new)  # the others are here only to hold their changed files
 
 
-def _layers(scratch: Path, index: int) -> Path:
-    return scratch / "layers" / str(index)
+def _was_made_again(folder: Path) -> bool:
+    with suppress(OSError):
+        return "user.overlay.opaque" in os.listxattr(folder, follow_symlinks=False)
+    return False
 
 
-def _works(folder: Path, layers: Path, *, is_private: bool) -> bool:
+def _store(scratch: Path, index: int) -> Path:
+    return scratch / "mounts" / str(index)
+
+
+def _works(folder: Path, store: Path, *, is_private: bool) -> bool:
     """Try it in a fork, away from the project. Much can go wrong only after a step that cannot be undone."""
     if child := os.fork():
         return os.waitpid(child, 0)[1] == 0
     status = 1
     try:
-        samples = list(islice(_writable_folders(folder), _FOLDERS_TRIED))
+        samples = list(islice(_writable_folders(folder), _FOLDERS_PROBED))
         if not is_private:
             _enter_private_mounts()
-        (view := layers / "view").mkdir(parents=True)
-        _mount_overlay(folder, layers, onto=view)
+        (view := store / "view").mkdir(parents=True)
+        _mount_overlay(folder, store, onto=view)
         # This fails on some network filesystems, and for a folder of another user or group.
         for sample in samples:
-            (view / sample / ".graphcheck-trial").mkdir()
+            (view / sample / ".graphcheck-probe").mkdir()
         # Without extended attributes, a folder could not be deleted and made again.
-        os.setxattr(layers / "upper", "user.graphcheck", b"")
+        os.setxattr(store / "upper", "user.graphcheck", b"")
         status = 0
     finally:
         os._exit(status)
@@ -98,8 +104,8 @@ def _writable_folders(root: Path) -> Iterator[Path]:
         if os.access(folder, os.W_OK | os.X_OK):
             yield folder.relative_to(root)
         with suppress(OSError), os.scandir(folder) as entries:
-            queue += [Path(entry) for entry in islice(entries, _FOLDERS_TRIED) if entry.is_dir(follow_symlinks=False)]
-        del queue[4 * _FOLDERS_TRIED :]
+            queue += [Path(entry) for entry in islice(entries, _FOLDERS_PROBED) if entry.is_dir(follow_symlinks=False)]
+        del queue[4 * _FOLDERS_PROBED :]
 
 
 def _enter_private_mounts() -> None:
@@ -114,12 +120,12 @@ def _enter_private_mounts() -> None:
     _mount("none", Path("/"), flags=_RECURSIVE | _SLAVE)  # an automounter's mounts still come in, and ours stay here
 
 
-def _mount_overlay(folder: Path, layers: Path, *, onto: Path) -> None:
+def _mount_overlay(folder: Path, store: Path, *, onto: Path) -> None:
     for name in ("upper", "work"):
-        (layers / name).mkdir(parents=True)
-    (layers / "upper").chmod(stat.S_IMODE(folder.stat().st_mode))
+        (store / name).mkdir(parents=True)
+    (store / "upper").chmod(stat.S_IMODE(folder.stat().st_mode))
     with ExitStack() as descriptors:
-        lower, upper, work = (_open(path, descriptors) for path in (folder, layers / "upper", layers / "work"))
+        lower, upper, work = (_open(path, descriptors) for path in (folder, store / "upper", store / "work"))
         # `volatile` skips a flush of the whole disk at the end, and `userxattr` needs no privilege.
         options = f"lowerdir={lower},upperdir={upper},workdir={work},volatile,userxattr"
         _mount("overlay", onto, kind=b"overlay", options=options.encode())

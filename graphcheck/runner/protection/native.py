@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from graphcheck import patching
 from graphcheck.runner.imports import when_imported
-from graphcheck.runner.protection.overlay import Overlay
+from graphcheck.runner.protection.redirection import Redirection
 from graphcheck.torch_api import file_functions
 
 _READ = os.O_RDONLY
@@ -50,22 +50,22 @@ _OPENERS = {
 }
 
 
-def install(overlay: Overlay) -> None:
+def install(redirection: Redirection) -> None:
     for library, openers in _OPENERS.items():
-        when_imported(library, functools.partial(_adapt_library, overlay, openers))
-    when_imported("sqlite3", functools.partial(_adapt_sqlite, overlay))
+        when_imported(library, functools.partial(_adapt_library, redirection, openers))
+    when_imported("sqlite3", functools.partial(_adapt_sqlite, redirection))
 
 
-def _locate(overlay: Overlay, name: Any, flags: int) -> Any:
-    if not isinstance(name, str | bytes | os.PathLike) or (flags == _READ and overlay.is_empty()):
+def _locate(redirection: Redirection, name: Any, flags: int) -> Any:
+    if not isinstance(name, str | bytes | os.PathLike) or (flags == _READ and redirection.is_empty()):
         return name
     try:
-        return overlay.locate_for_open(overlay.resolve(os.fsdecode(name)), flags)
+        return redirection.locate_for_open(redirection.resolve(os.fsdecode(name)), flags)
     except OSError as error:
         raise OSError(error.errno, error.strerror, os.fspath(name)) from None
 
 
-def _adapt_library(overlay: Overlay, openers: list[_Opener], module: ModuleType) -> None:
+def _adapt_library(redirection: Redirection, openers: list[_Opener], module: ModuleType) -> None:
     for opener in openers:
         *parents, name = opener.attribute.split(".")
         try:
@@ -73,7 +73,7 @@ def _adapt_library(overlay: Overlay, openers: list[_Opener], module: ModuleType)
             original = getattr(owner, name)
         except AttributeError:  # not in this version or build
             continue
-        adapted: Any = _adapt(overlay, opener, original)
+        adapted: Any = _adapt(redirection, opener, original)
         if isinstance(original, type):
             patching.replace_class(module, name, adapted)
             continue
@@ -85,31 +85,31 @@ def _adapt_library(overlay: Overlay, openers: list[_Opener], module: ModuleType)
         setattr(owner, name, adapted)
 
 
-def _adapt(overlay: Overlay, opener: _Opener, original: Callable[..., Any]) -> Callable[..., Any]:
+def _adapt(redirection: Redirection, opener: _Opener, original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original, updated=())
     def adapted(*args: Any, **kwargs: Any) -> Any:
         flags = opener.flags if isinstance(opener.flags, int) else opener.flags(*args, **kwargs)
         arguments = list(args)
         if opener.position < len(arguments):
-            arguments[opener.position] = _locate(overlay, arguments[opener.position], flags)
+            arguments[opener.position] = _locate(redirection, arguments[opener.position], flags)
         elif opener.keyword in kwargs:
-            kwargs[opener.keyword] = _locate(overlay, kwargs[opener.keyword], flags)
+            kwargs[opener.keyword] = _locate(redirection, kwargs[opener.keyword], flags)
         return original(*arguments, **kwargs)
 
     return adapted
 
 
-def _adapt_sqlite(overlay: Overlay, sqlite3: Any) -> None:
+def _adapt_sqlite(redirection: Redirection, sqlite3: Any) -> None:
     original = sqlite3.connect
 
     def locate(name: str) -> str:
         if name in ("", ":memory:"):
             return name
         # Even a reader writes beside a database, and committed rows may still be in its log.
-        if overlay.locate(path := overlay.resolve(name)) == path:
+        if redirection.locate(path := redirection.resolve(name)) == path:
             for sidecar in filter(os.path.exists, (path + "-wal", path + "-journal")):
-                overlay.copy_up(sidecar)
-        return str(_locate(overlay, name, _UPDATE))
+                redirection.copy_up(sidecar)
+        return str(_locate(redirection, name, _UPDATE))
 
     @functools.wraps(original)
     def connect(database: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Send Python's file functions through the overlay. pathlib, shutil, glob and tempfile are all built on these."""
+"""Send Python's file functions through the redirection. pathlib, shutil, glob and tempfile are all built on these."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from types import FunctionType, ModuleType
 from typing import Any, Self
 
 from graphcheck.patching import ClassStandIn, FunctionStandIn
-from graphcheck.runner.protection.overlay import Overlay
+from graphcheck.runner.protection.redirection import Redirection
 
 Function = Callable[..., Any]
 
@@ -47,8 +47,8 @@ class Patch(FunctionStandIn):
             raise
 
 
-def install(overlay: Overlay) -> None:
-    calls = _FileFunctions(overlay)
+def install(redirection: Redirection) -> None:
+    calls = _FileFunctions(redirection)
     replacements: dict[str, Function] = {
         "remove": calls.unlink,
         "replace": calls.rename,
@@ -97,7 +97,7 @@ def _open(file: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 class FileIO(io.FileIO, metaclass=ClassStandIn):  # type: ignore[metaclass]  # only the stubs give it ABCMeta
-    """Opens through the overlay, as `open` does."""
+    """Opens through the redirection, as `open` does."""
 
     native = io.FileIO
 
@@ -108,37 +108,37 @@ class FileIO(io.FileIO, metaclass=ClassStandIn):  # type: ignore[metaclass]  # o
 class _FileFunctions:
     """The functions of `os`, with the same parameters."""
 
-    def __init__(self, overlay: Overlay) -> None:
-        self._overlay = overlay
+    def __init__(self, redirection: Redirection) -> None:
+        self._redirection = redirection
 
     def _resolve(self, path: Any, dir_fd: int | None = None, *, follow: bool = False) -> str:
         if isinstance(path, int):
-            return self._overlay.path_of_descriptor(path)
-        return self._overlay.resolve(os.fsdecode(path), follow=follow, dir_fd=dir_fd)
+            return self._redirection.path_of_descriptor(path)
+        return self._redirection.resolve(os.fsdecode(path), follow=follow, dir_fd=dir_fd)
 
     def _resolve_with_options(self, name: str, path: Any, options: dict[str, Any]) -> str:
         follow = options.get("follow_symlinks", name not in _NEVER_FOLLOW)
         return self._resolve(path, options.pop("dir_fd", None), follow=follow)
 
     def read(self, name: str, /, path: Any, *args: Any, **options: Any) -> Any:
-        if not isinstance(path, int) and not self._overlay.can_read_directly(path):
-            path = _typed_like(path, self._overlay.locate(self._resolve_with_options(name, path, options)))
+        if not isinstance(path, int) and not self._redirection.can_read_directly(path):
+            path = _typed_like(path, self._redirection.locate(self._resolve_with_options(name, path, options)))
         return getattr(posix, name)(path, *args, **options)
 
     def change(self, name: str, /, path: Any, *args: Any, **options: Any) -> None:
         if not isinstance(path, int) or _is_linked_file(path):
-            path = self._overlay.copy_up(self._resolve_with_options(name, path, options))
+            path = self._redirection.copy_up(self._resolve_with_options(name, path, options))
         getattr(posix, name)(path, *args, **options)
 
     def create(self, name: str, /, path: Any, *args: Any, **options: Any) -> None:
-        location = self._overlay.create(self._resolve_with_options(name, path, options))
+        location = self._redirection.create(self._resolve_with_options(name, path, options))
         getattr(posix, name)(location, *args, **options)
 
     def open(self, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> int:
-        if not flags & (os.O_ACCMODE | os.O_CREAT | os.O_TRUNC) and self._overlay.can_read_directly(path):
+        if not flags & (os.O_ACCMODE | os.O_CREAT | os.O_TRUNC) and self._redirection.can_read_directly(path):
             return posix.open(path, flags, mode, dir_fd=dir_fd)
         follow = not (flags & os.O_NOFOLLOW or (flags & os.O_CREAT and flags & os.O_EXCL))
-        location = self._overlay.locate_for_open(self._resolve(path, dir_fd, follow=follow), flags)
+        location = self._redirection.locate_for_open(self._resolve(path, dir_fd, follow=follow), flags)
         return posix.open(location, flags, mode)
 
     def access(self, *args: Any, **kwargs: Any) -> bool:
@@ -150,31 +150,31 @@ class _FileFunctions:
             return False
 
     def getcwd(self) -> str:
-        return self._overlay.path_of(posix.getcwd())
+        return self._redirection.path_of(posix.getcwd())
 
     def listdir(self, path: Any = None) -> list[Any]:
-        if self._overlay.is_empty():
+        if self._redirection.is_empty():
             return posix.listdir(path)
-        names = self._overlay.listdir(self._resolve("." if path is None else path, follow=True))
+        names = self._redirection.listdir(self._resolve("." if path is None else path, follow=True))
         return [_typed_like(path, name) for name in names]
 
     def scandir(self, path: Any = None) -> Any:
-        if self._overlay.is_empty():
+        if self._redirection.is_empty():
             return posix.scandir(path)
         path = "." if path is None else path
         folder = self._resolve(path, follow=True)
-        if self._overlay.is_real_folder(folder) and _leads_to(path, folder):
+        if self._redirection.is_real_folder(folder) and _leads_to(path, folder):
             return posix.scandir(path)  # much quicker on a dataset
-        return _DirEntries(iter([_DirEntry(path, folder, name) for name in self._overlay.listdir(folder)]))
+        return _DirEntries(iter([_DirEntry(path, folder, name) for name in self._redirection.listdir(folder)]))
 
     def unlink(self, path: Any, *, dir_fd: int | None = None) -> None:
-        self._overlay.unlink(self._resolve(os.fspath(path), dir_fd))
+        self._redirection.unlink(self._resolve(os.fspath(path), dir_fd))
 
     def rmdir(self, path: Any, *, dir_fd: int | None = None) -> None:
-        self._overlay.rmdir(self._resolve(os.fspath(path), dir_fd))
+        self._redirection.rmdir(self._resolve(os.fspath(path), dir_fd))
 
     def rename(self, src: Any, dst: Any, *, src_dir_fd: int | None = None, dst_dir_fd: int | None = None) -> None:
-        self._overlay.rename(self._resolve(src, src_dir_fd), self._resolve(dst, dst_dir_fd))
+        self._redirection.rename(self._resolve(src, src_dir_fd), self._resolve(dst, dst_dir_fd))
 
     def link(
         self,
@@ -185,10 +185,10 @@ class _FileFunctions:
         dst_dir_fd: int | None = None,
         follow_symlinks: bool = True,
     ) -> None:
-        self._overlay.link(self._resolve(src, src_dir_fd, follow=follow_symlinks), self._resolve(dst, dst_dir_fd))
+        self._redirection.link(self._resolve(src, src_dir_fd, follow=follow_symlinks), self._resolve(dst, dst_dir_fd))
 
     def symlink(self, src: Any, dst: Any, target_is_directory: bool = False, *, dir_fd: int | None = None) -> None:
-        posix.symlink(src, self._overlay.create(self._resolve(dst, dir_fd)))
+        posix.symlink(src, self._redirection.create(self._resolve(dst, dir_fd)))
 
 
 class _DirEntry:
@@ -253,7 +253,7 @@ def _typed_like(given: Any, name: str) -> Any:
 
 
 def _leads_to(given: Any, folder: str) -> bool:
-    """Whether the kernel, which knows nothing of the overlay, takes `given` to `folder`."""
+    """Whether the kernel, which knows nothing of the redirection, takes `given` to `folder`."""
     try:
         return os.path.samestat(posix.stat(given), posix.stat(folder))
     except OSError:

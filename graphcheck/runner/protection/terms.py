@@ -25,5 +25,5 @@ class Terms(NamedTuple):
 
     @classmethod
     def read(cls, scratch: Path) -> Terms:
-        with _io.open(os.path.join(scratch, "terms"), "rb") as file:  # never through the overlay
+        with _io.open(os.path.join(scratch, "terms"), "rb") as file:  # never through the redirection
             return cls(*json.load(file))

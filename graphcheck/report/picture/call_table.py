@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import product
 
-from graphcheck.report.picture.calls import CallOrder, Row
+from graphcheck.report.picture.call_order import CallOrder, Row
 from graphcheck.report.picture.marks import FindingGroup
 from graphcheck.report.picture.markup import INK, MUTED, PAPER, RULE, Colours, cell, clip, excerpt, table, text
 from graphcheck.report.picture.networks import Network, holding

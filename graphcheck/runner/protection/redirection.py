@@ -26,7 +26,7 @@ _CHUNK = 1 << 20
 _DRAFT = ".graphcheck-draft-"
 
 
-class Overlay:
+class Redirection:
     """Maps the paths that the script uses to where their contents are. The patches call it."""
 
     def __init__(self, scratch: str, writable: Sequence[str], made: Sequence[str] = ()) -> None:

@@ -36,7 +36,7 @@ class Row:
 
 
 class CallOrder:
-    """The rows that `timeline` draws."""
+    """The rows that `call_table` draws."""
 
     def __init__(self, result: Result, groups: list[FindingGroup]) -> None:
         self._rows: dict[Moment, Row] = {}

@@ -1,0 +1,30 @@
+"""The files of --json, --sarif and --svg."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from graphcheck.errors import GraphcheckError
+from graphcheck.runner.target import Target
+
+
+def check_writable(path: Path, target: Target) -> None:
+    if path.suffix == ".py" or (target.script and path.exists() and path.samefile(target.script)):
+        raise GraphcheckError(f"will not write a report over the source file {path}")
+    if not path.parent.is_dir():
+        raise GraphcheckError(f"cannot write {path}: there is no folder {path.parent}")
+    existed = os.path.lexists(path)
+    try:
+        path.open("a").close()
+    except OSError as error:
+        raise GraphcheckError(f"cannot write {path}: {error.strerror}") from None
+    if not existed:
+        path.unlink()
+
+
+def write(path: Path, text: str) -> None:
+    try:
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise GraphcheckError(f"cannot write {path}: {error.strerror}") from None

@@ -1,0 +1,9 @@
+"""Names of PyTorch's functions that write in ways of their own. This imports no torch."""
+
+UPDATE_STATISTICS = ("batch_norm", "instance_norm", "native_batch_norm")
+RENORM_WEIGHT = ("embedding", "embedding_bag")  # with `max_norm`
+TAKE_INPLACE_FLAG = (
+    *("relu", "relu6", "leaky_relu", "rrelu", "elu", "selu", "celu", "silu", "mish", "_threshold", "threshold"),
+    *("hardtanh", "hardswish", "hardsigmoid"),
+    *("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"),
+)
