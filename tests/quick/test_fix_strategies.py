@@ -476,7 +476,7 @@ CARRIED = {
 
 
 def candidates(path):
-    program = Program(Sources(), observe_here(path).result)
+    program = Program(Sources(), observe_here(path, steps=6).result)
     choices = [*plan.combinations(plan.choices(program)), *([edit] for edit in plan.last_resort(program))]
     return [plan.Candidate(program.sources, ()).then(edits) for edits in choices]
 
@@ -513,7 +513,7 @@ def test_the_help_of_a_labelled_case_is_exact(project, case):
     path = project(case.source, prelude="")
     first = candidates(path)[0]
     assert in_fork(lambda: oracle.is_right(case.source, first.sources[str(path)].text, "exact"))
-    findings = [finding for finding in observe_here(path).findings if finding.conflicts]
+    findings = [finding for finding in observe_here(path, steps=6).findings if finding.conflicts]
     assert tuple(line for line in findings[0].fixes[0].lines if line.sign != " ") == first.sources.diff()
 
 
