@@ -161,7 +161,7 @@ def test_a_torch_that_lacks_what_we_need_is_refused(project, graphcheck_run):
     damage = """
         import sys
         def remove_a_private_function(event, arguments):
-            if event == "import" and arguments[0].startswith("graphcheck.record"):
+            if event == "exec" and getattr(arguments[0], "co_filename", "").endswith("torch_api/internals.py"):
                 vars(sys.modules["torch"]._C).pop("_current_autograd_node", None)
         sys.addaudithook(remove_a_private_function)
     """
