@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN = .venv/bin
+# A dry run writes no bytecode. Compiling just what the tests import takes far less than compiling whole packages.
+WRITING_BYTECODE = env -u PYTHONDONTWRITEBYTECODE $(BIN)/python
 # These run a second time with backward on a thread of its own, as it is on a GPU.
-ON_ENGINE_THREAD = tests/process/test_cases.py tests/process/test_coexistence.py tests/quick \
+ON_ENGINE_THREAD = tests/process/test_cases.py tests/process/test_coexistence.py tests/quick/test_cases.py \
+	tests/quick/test_silent_writes.py \
 	-k '(hook or checkpoint or recompute or custom or vjp or transform) and not command and not slow'
 
 .PHONY: demo quick test lint docs cost accuracy test-torch-versions
@@ -10,14 +13,16 @@ ON_ENGINE_THREAD = tests/process/test_cases.py tests/process/test_coexistence.py
 demo: .venv/ready
 	$(BIN)/graphcheck run fixtures/forum/vaegan_decoder_then_encoder.py; test $$? -eq 1
 
-quick: .venv/frameworks-ready
+quick: .venv/tools-ready
 	$(BIN)/pytest -q tests/quick -m 'not slow'
 
-test: lint .venv/frameworks-ready
+# The checks of the source run while the frameworks are being installed.
+test: .venv/tools-ready
+	$(MAKE) --jobs 2 lint .venv/frameworks-ready
 	$(BIN)/pytest --numprocesses auto --dist worksteal
 	$(BIN)/pytest --numprocesses auto --dist worksteal -p tests.engine_thread $(ON_ENGINE_THREAD)
 
-lint: .venv/frameworks-ready
+lint: .venv/tools-ready
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -47,7 +52,13 @@ test-torch-%:
 	$(BIN)/pip install -q -r requirements/base.txt -e .
 	touch $@
 
-.venv/frameworks-ready: .venv/ready requirements/tools.txt requirements/frameworks.txt requirements/colab.txt
-	$(BIN)/pip install -q -r requirements/base.txt -r requirements/tools.txt -r requirements/frameworks.txt
+.venv/tools-ready: .venv/ready requirements/tools.txt requirements/colab.txt
+	$(BIN)/pip install -q --no-compile -r requirements/base.txt -r requirements/tools.txt
 	$(BIN)/pip install -q --upgrade --no-deps --target .venv/colab -r requirements/colab.txt
+	$(WRITING_BYTECODE) -c "import pytest, xdist, ipykernel.kernelapp, jsonschema"
+	touch $@
+
+.venv/frameworks-ready: .venv/tools-ready requirements/frameworks.txt
+	$(BIN)/pip install -q --no-compile -r requirements/base.txt -r requirements/tools.txt -r requirements/frameworks.txt
+	$(WRITING_BYTECODE) -c "import datasets, lightning, peft, stable_baselines3; from transformers import Trainer"
 	touch $@

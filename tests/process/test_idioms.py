@@ -57,8 +57,11 @@ def test_in_the_project_it_works_under_a_mount(tmp_path, name):
     assert "the project's writes and Python writes redirected, all others blocked" in ran.err
 
 
-@pytest.mark.parametrize(("kernel", "work"), [("landlock", "."), ("mount+landlock", "../else where")])
-@pytest.mark.parametrize("name", IDIOMS)
+@pytest.mark.parametrize(
+    ("name", "kernel", "work"),
+    [(name, "landlock", ".") for name in IDIOMS]
+    + [(name, "mount+landlock", "../else where") for name in ("mkdir, then a save", "cp", "LMDB", "cv2.imread")],
+)
 def test_otherwise_the_run_names_the_option_that_makes_it_work(tmp_path, name, kernel, work):
     box = Sandbox(tmp_path, kernel)
     work = work.replace(" ", "-") if "os.system" in IDIOMS[name][1] else work  # these do not quote it

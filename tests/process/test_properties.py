@@ -1,5 +1,7 @@
 """On random programs, plain PyTorch is the judge."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -18,8 +20,12 @@ def watched(program, *, strict):
         if isinstance(event, BackwardEnd):
             stale.append(bool(event.stale_reads))
 
-    with check.recording(strict=strict, locates_non_finite=False, after_event=after_event):
-        outcome = program()
+    def run():
+        with check.recording(strict=strict, locates_non_finite=False, after_event=after_event):
+            return program()
+
+    with ThreadPoolExecutor(1) as pool:  # with pytest's frames on the stack, each search for a name would be slow
+        outcome = pool.submit(run).result()
     result = check.result()
     assert result.fault is None, result.fault
     overwrites = [f for f in result.findings if f.rule in ("step-before-backward", "inplace-overwrite")]
