@@ -3,6 +3,7 @@
 import textwrap
 
 import pytest
+import torch
 
 from tests.support import run_plainly
 
@@ -175,6 +176,8 @@ def test_compiling_works_whether_dynamo_first_met_the_patches_or_the_originals(p
 
 @pytest.mark.parametrize("name", FEATURES)
 def test_it_is_neither_flagged_nor_changed(check, name):
+    if "torch.jit.trace" in FEATURES[name] and not hasattr(torch.jit, "trace"):
+        pytest.skip("torch 2.16 has no jit.trace")
     observed = check(PROGRAM.format(textwrap.dedent(FEATURES[name])))
     printed, error = run_plainly(observed.path)
     assert error is None, error
