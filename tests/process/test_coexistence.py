@@ -85,8 +85,8 @@ FEATURES = {
     "tracing a write to a saved tensor": """
         class Masked(nn.Module):
             def forward(self, x):
-                rows = x.clone(); total = (rows * rows).detach(); rows[0] = 0; rows[1:3] = x[1:3] * 2
-                return rows + total + torch.from_numpy(np.ones(4, "f"))
+                rows = x.clone(); square = rows * rows; rows[0] = 0; rows[1:3] = x[1:3] * 2
+                return rows + square.detach() + torch.from_numpy(np.ones(4, "f"))
         net = torch.jit.trace(net.append(Masked()), torch.ones(5, 4))
     """,
     "selective checkpointing inside another checkpoint and the user's hooks": """
