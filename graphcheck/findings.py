@@ -100,6 +100,10 @@ class Finding:
     def fails(self) -> bool:
         return self.severity != "note"
 
+    @property
+    def has_diff(self) -> bool:
+        return any(fix.diff for fix in self.fixes)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Result:

@@ -91,7 +91,7 @@ class Clash:
         stepped = self.write.optimizer.parameters if self.write.optimizer else frozenset()
         return self.wanted & stepped & self.backward.reaches
 
-    @property
+    @cached_property
     def passes_unrun_backward(self) -> bool:
         """Whether a line between the write and the backward could call backward too, and has not done so yet."""
         pair = files.parting_frames(self.write.site, self.backward.site)
@@ -106,7 +106,7 @@ class Clash:
         unrun = (statement for statement in between if not any(covers(statement, frame) for frame in ran))
         return any(dataflow.may_call(syntax, statement, "backward") for statement in unrun)
 
-    @property
+    @cached_property
     def is_carried(self) -> bool:
         """Whether the stale graph is from an earlier pass through a loop, other than one over optimizers."""
         write = self.write

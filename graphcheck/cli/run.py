@@ -23,9 +23,7 @@ def run(**options: Any) -> None:
     request = Request(**options)
     result = suggest(request.diagnose())
     terminal.write(terminal.report(result, verbose=request.verbose), sys.stderr)
-    if any(finding.conflicts for finding in result.findings) and not any(
-        f.fixes[0].diff for f in result.findings if f.fixes
-    ):
+    if any(finding.conflicts for finding in result.findings) and not any(f.has_diff for f in result.findings):
         say("this advice is untested; `graphcheck fix` with the same arguments looks for a repair and proves it")
     request.write_files(result)
     sys.exit(result.status)

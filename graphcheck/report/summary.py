@@ -63,7 +63,7 @@ def caveats(result: Result) -> list[str]:
 
 
 def remarks(result: Result) -> list[str]:
-    has_diff = any(fix.diff for finding in result.findings for fix in finding.fixes)
+    has_diff = any(finding.has_diff for finding in result.findings)
     return [*result.remarks, *[UNTESTED] * has_diff]
 
 

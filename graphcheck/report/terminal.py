@@ -60,7 +60,7 @@ def findings(found: Sequence[Finding]) -> Iterator[Text]:
 def diagnosis(found: Sequence[Finding]) -> Iterator[Text]:
     """The findings alone, for a note on PyTorch's error."""
     yield from findings(found)
-    if any(fix.diff for finding in found for fix in finding.fixes):
+    if any(finding.has_diff for finding in found):
         yield line(("note", "bold"), f": {summary.UNTESTED}")
 
 
