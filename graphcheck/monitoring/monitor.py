@@ -49,7 +49,7 @@ class Monitor:
         self._has_ended = False
 
     def begin(self) -> None:
-        sentry.Sentry(self._routine, self._guarded(self._on_call), self._guarded(self._on_error)).install()
+        sentry.install(self._routine, self._guarded(self._on_call), self._guarded(self._on_error))
         atexit.register(self._guarded(self._end))
         if hasattr(os, "fork"):
             os.register_at_fork(after_in_child=self._guarded(self._after_fork))

@@ -1,15 +1,9 @@
-"""Lets pass the calls that windows have seen enough of.
-
-This is nearly all that a run pays between windows, and each Python call in it shows on a small model. So it looks
-only at the frames that count in a stack.
-"""
+"""The calls that windows have seen enough of, and the count of all calls."""
 
 from __future__ import annotations
 
 from collections import deque
 from itertools import dropwhile
-from sys import _getframe
-from time import monotonic
 from types import CodeType
 from typing import TypeAlias
 
@@ -20,12 +14,12 @@ from graphcheck.torch_api.internals import next_sequence_number
 _STEPS_KEPT = 1024
 _WAYS_KEPT = 16
 
-# A stack, with the depth, the code and the instruction of each of its frames.
+# A stack, with the depth, the code and the instruction of each frame that counts in it.
 _Way: TypeAlias = tuple[Stack, list[tuple[int, CodeType, int]]]
 
 
 class Routine:
-    """The sentry asks it first, and the monitor teaches it."""
+    """The sentry reads it, and the monitor teaches it."""
 
     def __init__(self) -> None:
         self.reset()
@@ -35,24 +29,7 @@ class Routine:
         self.calls = 0
         self.backwards = 0
         self.steps: deque[tuple[int, Stack, int]] = deque(maxlen=_STEPS_KEPT)  # the fields of a `SeenStep`
-        self._ways: dict[bool, list[_Way]] = {False: [], True: []}  # to a step, and to a backward
-
-    def passes(self, optimizer: object) -> bool:
-        """Counts a call that it knows. Without an optimizer, that is a backward."""
-        if monotonic() >= self.until:
-            return False
-        for stack, marks in self._ways[optimizer is None]:
-            try:
-                for depth, code, offset in marks:
-                    frame = _getframe(depth)
-                    if frame.f_lasti != offset or frame.f_code is not code:
-                        break
-                else:
-                    self.count(optimizer, stack)
-                    return True
-            except ValueError:  # this stack is not as deep
-                continue
-        return False
+        self.ways: dict[bool, list[_Way]] = {False: [], True: []}  # to a step, and to a backward
 
     def count(self, optimizer: object, stack: Stack) -> None:
         self.calls += 1
@@ -62,13 +39,13 @@ class Routine:
             self.steps.append((id(optimizer), stack, next_sequence_number()))
 
     def learn(self, optimizer: object, stack: Stack, asking_file: str) -> None:
-        """The running call, whose innermost frame in `asking_file` is the one that calls `passes`."""
+        """The running call, whose innermost frame in `asking_file` is the one that will look for it."""
         frames = dropwhile(lambda frame: frame.f_code.co_filename != asking_file, stacks.frames())
         marks = [
             (depth, frame.f_code, frame.f_lasti)
-            for depth, frame in enumerate(frames, 1)
+            for depth, frame in enumerate(frames)
             if stacks.owner(frame.f_code.co_filename) is not Owner.PLATFORM
         ]
-        others = [way for way in self._ways[optimizer is None] if way[0] != stack]
+        others = [way for way in self.ways[optimizer is None] if way[0] != stack]
         if marks:
-            self._ways[optimizer is None] = [(stack, marks), *others][:_WAYS_KEPT]
+            self.ways[optimizer is None] = [(stack, marks), *others][:_WAYS_KEPT]

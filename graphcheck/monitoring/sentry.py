@@ -1,11 +1,16 @@
-"""The two hooks that stay on for the whole run. They touch no tensor, so they never wait for a device."""
+"""The two hooks that stay on for the whole run. They touch no tensor, so they never wait for a device.
+
+They are nearly all that a run pays between windows, and on a small model each Python call in them shows. So each
+recognises its routine calls by itself.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import wraps
+from sys import _getframe
+from time import monotonic
 from typing import Any
 
 import torch
@@ -14,38 +19,57 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from graphcheck.monitoring.routine import Routine
 from graphcheck.torch_api import internals
+from graphcheck.torch_api.internals import next_sequence_number
 
 __tracebackhide__ = True
 
+OnCall = Callable[[torch.optim.Optimizer | None], None]
 
-@dataclass(frozen=True)
-class Sentry:
-    """Tells the monitor of each backward and each step that is no routine, and of a backward's error."""
 
-    routine: Routine
-    on_call: Callable[[torch.optim.Optimizer | None], None]
-    on_error: Callable[[RuntimeError], None]
+def install(routine: Routine, on_call: OnCall, on_error: Callable[[RuntimeError], None]) -> None:
+    """`on_call` hears of each call that is no routine: of a step with its optimizer, of a backward with None."""
 
-    def install(self) -> None:
-        for_good = ExitStack()
-        internals.patch(for_good, "engine", self._wrap_engine)
-        register_optimizer_step_pre_hook(self._before_step)
+    def before_call(optimizer: torch.optim.Optimizer | None, args: object = None, kwargs: object = None) -> None:
+        if optimizer is not None and is_dynamo_compiling():
+            return
+        if monotonic() < routine.until:
+            for stack, marks in routine.ways[optimizer is None]:
+                try:
+                    for depth, code, offset in marks:
+                        frame = _getframe(depth)
+                        if frame.f_lasti != offset or frame.f_code is not code:
+                            break
+                    else:
+                        routine.calls += 1
+                        if optimizer is None:
+                            routine.backwards += 1
+                        else:
+                            routine.steps.append((id(optimizer), stack, next_sequence_number()))
+                        return
+                except ValueError:  # this stack is not as deep
+                    continue
+        if not (is_compiling() or (optimizer is None and _is_inner_backward())):
+            on_call(optimizer)
 
-    def _wrap_engine(self, engine: Callable[..., Any]) -> Callable[..., Any]:
+    def wrap_engine(engine: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(engine)
         def run_backward(*args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling() or not self.routine.passes(None):
-                if is_compiling() or internals.current_node() is not None or internals.transforms_active():
-                    return engine(*args, **kwargs)
-                self.on_call(None)
+            before_call(None)
             try:
                 return engine(*args, **kwargs)
             except RuntimeError as error:
-                self.on_error(error)
+                if not (is_compiling() or _is_inner_backward()):
+                    on_error(error)
                 raise
 
+        internals.never_compile(run_backward.__code__)
         return run_backward
 
-    def _before_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        if not (is_dynamo_compiling() or self.routine.passes(optimizer) or is_compiling()):
-            self.on_call(optimizer)
+    for_good = ExitStack()
+    internals.never_compile(before_call.__code__)
+    internals.patch(for_good, "engine", wrap_engine)
+    register_optimizer_step_pre_hook(before_call)
+
+
+def _is_inner_backward() -> bool:
+    return internals.current_node() is not None or internals.transforms_active()

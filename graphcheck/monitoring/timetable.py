@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from graphcheck.record.readers.stacks import Stack
 
-SHARE_OF_TIME = 0.005  # for the windows that nothing new has asked for
+SHARE_OF_TIME = 0.002  # for the windows that nothing new has asked for
 
 _ENOUGH_RUNS = 2  # many rules compare a call with its previous run
 _MOST_TRIES = 4
