@@ -3,6 +3,7 @@
 import contextlib
 import json
 import multiprocessing
+import os
 import subprocess
 import sys
 import tempfile
@@ -60,7 +61,9 @@ def error_under_anomaly_mode(script):
 
 
 def score(case):
-    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as undo:
+        undo.callback(os.chdir, os.getcwd())
+        os.chdir(folder)
         script = Path(folder, "train.py")
         script.write_text(case.source, encoding="utf-8")
         report = diagnose(case, script)

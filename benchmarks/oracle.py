@@ -35,7 +35,8 @@ def gradients(source, *, copying, still=False):
             group["lr"] = 0.0
 
     with ExitStack() as undo:
-        undo.enter_context(warnings.catch_warnings(action="ignore"))
+        undo.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
         _collecting(undo, torch.optim.Optimizer, "__init__", steps)
         _collecting(undo, torch.nn.Module, "__init__", modules)
         _collecting(undo, torch.nn.Module, "__setstate__", modules)

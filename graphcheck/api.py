@@ -22,7 +22,7 @@ from graphcheck.report.bulletin import Bulletin
 from graphcheck.report.text import printable
 from graphcheck.runner import environment
 from graphcheck.selection import RuleNames, Selection
-from graphcheck.torch_api import messages
+from graphcheck.torch_api import messages, versions
 from graphcheck.trace import Backward, Event
 
 _Parameters = ParamSpec("_Parameters")
@@ -185,7 +185,7 @@ def post_mortem(error: BaseException | None = None) -> Report:
 
 def explained(error: BaseException | None, command: str) -> Result:
     # pdb runs a command while it handles an error of its own.
-    candidates = [sys.exception(), getattr(sys, "last_value", None)] if error is None else [error]
+    candidates = [sys.exc_info()[1], getattr(sys, "last_value", None)] if error is None else [error]
     errors = [candidate for candidate in candidates if candidate is not None]
     cause = next(filter(None, map(messages.explicable, errors)), None)
     if cause is None:
@@ -196,10 +196,11 @@ def explained(error: BaseException | None, command: str) -> Result:
                 "a loss with no graph or a refused write"
             )
         return Result(ending=Ending.POST_MORTEM, detail=detail)
+    versions.require_supported()
     from graphcheck.autopsy.examine import examine
 
     remark = f"the run was not watched; {command} shows each line for certain, and looks for silent faults too"
-    return replace(examine(cause), remarks=(remark,))
+    return replace(examine(cause), remarks=(remark, *versions.caveats()))
 
 
 def _in_notebook() -> bool:

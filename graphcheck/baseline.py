@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import ast
 import copy
-import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from graphcheck import toml_file
 from graphcheck.errors import GraphcheckError
 from graphcheck.findings import Finding, Result
 from graphcheck.gradient_map import GradientMap, State
@@ -62,7 +62,7 @@ class Baseline:
     @classmethod
     def read(cls, path: Path) -> Baseline:
         try:
-            return cls._from_table(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+            return cls._from_table(toml_file.read(path))
         except FileNotFoundError:
             raise GraphcheckError(f"there is no baseline {files.shown_path(str(path))}; {_HOW_TO_WRITE}") from None
         except (OSError, ValueError) as error:

@@ -12,6 +12,7 @@ from graphcheck.analysis.analysis import Analysis
 from graphcheck.analysis.budget import Budget
 from graphcheck.analysis.history import Failure
 from graphcheck.findings import LastError, Result
+from graphcheck.torch_api import versions
 from graphcheck.trace import Event, FailedScaler, Fault, OtherFailure
 
 if TYPE_CHECKING:
@@ -54,7 +55,7 @@ class Check:
         on_error: Callable[[BaseException], None] = lambda error: None,
         rewrite: Rewrite | None = None,
     ) -> AbstractContextManager[None]:
-        # These import torch, which takes seconds.
+        versions.require_supported()  # it imports torch, which takes seconds
         from graphcheck.record.recording import recording
         from graphcheck.record.state.sink import Listener
 
@@ -82,7 +83,7 @@ class Check:
                 steps=dict(history.steps),
                 lagging=self.lagging(steps),
                 unjudged=rules.needing_more_than(max(history.steps.values(), default=0)),
-                remarks=tuple(history.remarks),
+                remarks=(*history.remarks, *versions.caveats()),
                 fault=history.fault,
                 last_error=_last_error(history.refusal),
                 training=self.analysis.ledger.training(),

@@ -9,8 +9,9 @@ def chain_of(error: BaseException) -> list[BaseException]:
     """An error and those that led to it, since frameworks raise one error as another."""
     chain = [error]
     for link in chain:
-        causes = (link.__cause__, link.__context__, *(link.exceptions if isinstance(link, BaseExceptionGroup) else ()))
-        chain += [cause for cause in causes if cause is not None and cause not in chain]
+        group = getattr(link, "exceptions", ())
+        causes = (link.__cause__, link.__context__, *(group if isinstance(group, tuple) else ()))
+        chain += [cause for cause in causes if isinstance(cause, BaseException) and cause not in chain]
     return chain
 
 

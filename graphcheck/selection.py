@@ -7,14 +7,13 @@ import io
 import linecache
 import re
 import tokenize
-import tomllib
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import TypeAlias
 
-from graphcheck import rules
+from graphcheck import rules, toml_file
 from graphcheck.errors import GraphcheckError
 from graphcheck.findings import Finding, Result
 from graphcheck.source import files
@@ -91,7 +90,7 @@ def _read_table(start: Path) -> tuple[dict[str, frozenset[str]], Path | None]:
         if not path.is_file():
             continue
         try:
-            tools = tomllib.loads(path.read_text(encoding="utf-8-sig")).get("tool")
+            tools = toml_file.read(path).get("tool")
             if isinstance(tools, dict) and "graphcheck" in tools:
                 table = tools["graphcheck"]
                 return _validate(table), path.parent / table["baseline"] if "baseline" in table else None

@@ -8,7 +8,13 @@ import pytest
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
 
+from tests.lacking import lack_of
 from tests.support import PRELUDE, Ran, command, observe
+
+
+def pytest_runtest_setup(item):
+    if lack := lack_of(item.nodeid):
+        pytest.skip(f"this torch has no {lack}")
 
 
 @pytest.fixture

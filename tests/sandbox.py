@@ -53,7 +53,7 @@ class Sandbox:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
-            process_group=0,
+            start_new_session=True,
             # A shell's background job inherits an ignored SIGINT, and would pass that on.
             preexec_fn=partial(signal.signal, signal.SIGINT, signal.SIG_DFL),
         )

@@ -12,6 +12,11 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 _TARGET = (
     click.option("-m", "module", is_flag=True, help="Run a module, as python -m does."),
     click.option("--exec", "launcher", is_flag=True, help="Run any command, such as `accelerate launch train.py`."),
+    click.option(
+        "--python",
+        metavar="PATH",
+        help="The script's interpreter, or its environment.  [default: ours if it has torch, or else the active one]",
+    ),
 )
 _DRY_RUN = (
     click.option(

@@ -19,7 +19,7 @@ from graphcheck.errors import GraphcheckError
 from graphcheck.findings import Ending, Result
 from graphcheck.report import json as json_report
 from graphcheck.report import terminal
-from graphcheck.runner import later_phases
+from graphcheck.runner import interpreter, later_phases
 from graphcheck.runner.dry_run import dry_run
 from graphcheck.runner.process import Launch
 from graphcheck.runner.settings import Settings
@@ -37,6 +37,7 @@ class Job:
     words: tuple[str, ...]
     module: bool
     launcher: bool
+    python: str | None
     select: tuple[str, ...]
     ignore: tuple[str, ...]
     json: Path | None
@@ -56,9 +57,10 @@ class Job:
 
     @cached_property
     def target(self) -> Target:
-        return (Target.of_module if self.module else Target.of_command if self.launcher else Target.of_script)(
-            self.words
-        )
+        choose = interpreter.for_command if self.launcher else interpreter.for_script
+        python = interpreter.named(self.python) if self.python else choose()
+        make = Target.of_module if self.module else Target.of_command if self.launcher else Target.of_script
+        return make(self.words, python)
 
     @cached_property
     def selection(self) -> Selection:
@@ -150,6 +152,7 @@ class Request(Job):
         )
         return Launch(
             command=self.target.command,
+            python=self.target.python,
             settings=settings,
             timeout=self.timeout or (None if self.to_end else DEFAULT_TIMEOUT),
             protect=not self.allow_writes,

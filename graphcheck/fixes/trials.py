@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import os
 import pickle
-import shutil
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -135,11 +134,11 @@ class Trials:
             draws_graphs=False,
             measures_terms=False,
         )
-        variables = (f"{name}={os.environ.get(name, value)}" for name, value in _ENVIRONMENT.items())
-        command = (shutil.which("env") or "/usr/bin/env", *variables, *self.launch.command)
         with open(os.dup(2) if debug.is_on() else os.devnull, "wb") as output:
             yield Launch(
-                command=command,
+                command=self.launch.command,
+                python=self.launch.python,
+                defaults=_ENVIRONMENT,
                 settings=settings,
                 timeout=self.launch.timeout,
                 projects=self.launch.projects,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from graphcheck import debug
 from graphcheck.findings import Result
 from graphcheck.monitoring.logbook import Publish
+from graphcheck.torch_api import versions
 
 _has_started = False
 
@@ -16,6 +17,7 @@ def start(publish: Publish, *, locates_non_finite: bool) -> None:
         return
     _has_started = True
     try:
+        versions.require_supported()
         from graphcheck.monitoring.monitor import Monitor  # it imports torch, which may lack what we need
 
         Monitor(publish, locates_non_finite).begin()

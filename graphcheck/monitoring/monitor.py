@@ -164,7 +164,7 @@ class Monitor:
         if self._has_ended:
             return
         self._has_ended = True
-        error = sys.exception() or getattr(sys, "last_value", None)
+        error = sys.exc_info()[1] or getattr(sys, "last_value", None)
         if isinstance(error, SystemExit):
             error = error.__context__ if error.code else None
         ending = Ending.FINISHED if error is None else Ending.CRASHED

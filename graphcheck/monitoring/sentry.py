@@ -52,7 +52,6 @@ def install(routine: Routine, on_call: OnCall, on_error: Callable[[RuntimeError]
             on_call(optimizer)
 
     def wrap_engine(engine: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(engine)
         def run_backward(*args: Any, **kwargs: Any) -> Any:
             before_call(None)
             try:
@@ -63,7 +62,7 @@ def install(routine: Routine, on_call: OnCall, on_error: Callable[[RuntimeError]
                 raise
 
         internals.never_compile(run_backward.__code__)
-        return run_backward
+        return wraps(engine)(run_backward)
 
     for_good = ExitStack()
     internals.never_compile(before_call.__code__)

@@ -20,7 +20,8 @@ def main() -> None:
 
     _, name, *sys.argv = sys.argv
     path = os.path.abspath(sys.argv[0])
-    sys.path.insert(0, os.path.dirname(path))
+    own_folder = os.path.dirname(os.path.realpath(__file__))
+    sys.path[:] = [os.path.dirname(path), *(entry for entry in sys.path if os.path.realpath(entry) != own_folder)]
     loader = importlib.machinery.SourceFileLoader(os.path.splitext(os.path.basename(path))[0], path)
     spec = importlib.util.spec_from_loader(loader.name, loader)
     assert spec is not None

@@ -19,6 +19,7 @@ from graphcheck.runner.channel import Channel
 from graphcheck.runner.imports import when_imported
 from graphcheck.runner.protection import lifecycle as protection
 from graphcheck.runner.settings import HELPERS_ALLOWED, Settings
+from graphcheck.torch_api import versions
 
 if TYPE_CHECKING:
     from graphcheck.runner.tour.guide import Guide
@@ -69,10 +70,13 @@ def when_torch_is_imported(channel: Channel, set_up: Callable[[ModuleType], None
 
     def guarded(torch: ModuleType) -> None:
         try:
+            versions.require_supported()
             importlib.import_module("graphcheck.torch_api.internals")
             set_up(torch)
         except Exception as error:
-            channel.send("unusable", f"cannot work with torch {getattr(torch, '__version__', '')}: {error}".encode())
+            version = str(getattr(torch, "__version__", ""))
+            reason = str(error) if version in str(error) else f"cannot work with torch {version}: {error}"
+            channel.send("unusable", reason.encode())
             park(channel)
 
     when_imported("torch", guarded)

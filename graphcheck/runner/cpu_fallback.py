@@ -159,7 +159,7 @@ def _patch_autocast() -> None:
         self._asked_for_cuda = isinstance(device_type, str) and device_type.partition(":")[0] == "cuda"
         if self._asked_for_cuda:
             device_type = "cpu"
-            dtype = dtype or torch.get_autocast_dtype("cuda")
+            dtype = dtype or internals.cuda_autocast_dtype()
         original_init(self, device_type, dtype, *args, **kwargs)
 
     def enter(self: Any) -> Any:

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import Any
 
 import torch
 
@@ -54,7 +54,7 @@ class CudaStream:
 
     def __init__(self, *args: Any, **kwargs: Any) -> None: ...
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> CudaStream:
         return self
 
     def __exit__(self, *exception: object) -> None: ...

@@ -29,7 +29,8 @@ def dry_run(launch: Launch) -> Result:
         crash = b"\n".join(channel.received("crash")).decode()
         result = result.ended(*_ending(run_end, launch, result), crash)
         result = replace(result, ran_on_cpu=bool(channel.senders("remapped")))
-        remarks = (*result.remarks, *_remarks(run_end, launch, result), *filter(None, [_hint(run_end, result, crash)]))
+        hint = _hint(run_end, launch, result, crash)
+        remarks = (*result.remarks, *_remarks(run_end, launch, result), *filter(None, [hint]))
     lagging = result.lagging if result.ending is Ending.STEPS_TAKEN else ()
     if result.ending is Ending.FINISHED:
         lagging = tuple(name for name in result.lagging if name not in result.steps)
@@ -51,7 +52,9 @@ def _ending(run_end: EndedRun, launch: Launch, result: Result) -> tuple[Ending, 
     return Ending.CRASHED if run_end.status else Ending.FINISHED, None
 
 
-def _hint(run_end: EndedRun, result: Result, crash: str) -> str | None:
+def _hint(run_end: EndedRun, launch: Launch, result: Result, crash: str) -> str | None:
+    if "No module named 'torch'" in crash:
+        return f"{launch.python} has no torch; activate the environment that has, or name it with --python"
     if run_end.protection is None:
         return None
     is_explained = any(finding.raised and finding.raised in crash for finding in result.findings)

@@ -8,15 +8,15 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Literal
 
 import psutil
 
-from graphcheck.runner import process_tree
+from graphcheck.runner import interpreter, process_tree
 from graphcheck.runner.channel import Channel
 from graphcheck.runner.environment import DRY_RUN
 from graphcheck.runner.keeper import Keeper
@@ -33,6 +33,8 @@ class Launch:
     """What to run, and how. The commands and the trials of `fix` each make one."""
 
     command: Sequence[str]
+    python: str = sys.executable  # whose environment the command runs in
+    defaults: Mapping[str, str] = field(default_factory=dict)  # for variables that the user has not set
     settings: Settings
     timeout: float | None
     protect: bool = True
@@ -72,14 +74,14 @@ def launched(launch: Launch) -> Iterator[EndedRun]:
 
 
 def _start(launch: Launch, scratch: Path, channel: Channel) -> subprocess.Popen[bytes]:
-    environment = dict(os.environ)
+    environment = {**launch.defaults, **os.environ}
     command = list(launch.command)
     environment[DRY_RUN] = str(channel.folder)
+    environment["PATH"] = interpreter.path_for(launch.python)  # for a shell script's `python`
     environment.pop(HELPERS_ALLOWED, None)
     for name, ours, separator in (
         ("PYTHONPATH", str(Path(__file__).with_name("startup")), os.pathsep),
         ("PYTHONWARNINGS", "ignore:resource_tracker:UserWarning", ","),
-        ("PATH", str(Path(sys.executable).parent), os.pathsep),  # so that a shell script's `python` is ours
     ):
         environment[name] = separator.join(filter(None, [ours, environment.get(name)]))
     if launch.protect:

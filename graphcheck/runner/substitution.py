@@ -15,9 +15,11 @@ from collections.abc import Callable, Iterable
 from types import CodeType
 from typing import Any
 
+from graphcheck.source import positions
+
 _RUN_SCRIPT = (
     "import os, runpy, sys; del sys.argv[0]; script = os.path.abspath(sys.argv[0]);"
-    "sys.path[:not sys.flags.safe_path] = [os.path.dirname(os.path.realpath(script))] * (not sys.flags.safe_path);"
+    "sys.path[0] = sys.path[0] or os.path.dirname(os.path.realpath(script));"  # it is empty, except under -P
     "runpy.run_path(script, run_name='__main__')"
 )
 
@@ -52,5 +54,6 @@ class Substitution:
 
     def _compile(self, content: bytes, path: str, mode: str) -> CodeType:
         tree = ast.parse(self._contents.get(os.path.realpath(path), content), path)
-        code: CodeType = compile(self.instrument(path, tree), path, mode, dont_inherit=True)
+        positions.compiled_from(path, tree := self.instrument(path, tree))
+        code: CodeType = compile(tree, path, mode, dont_inherit=True)
         return code

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import shutil
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from graphcheck.errors import GraphcheckError
-from graphcheck.runner import python_options
+from graphcheck.runner import interpreter, python_options
 
 
 @dataclass(frozen=True)
@@ -17,6 +16,7 @@ class Target:
     """A command line, with the script and function that it runs if those are known."""
 
     command: tuple[str, ...]
+    python: str
     script: Path | None = None
     function: str | None = None
 
@@ -26,21 +26,21 @@ class Target:
         return self.script.parent if self.script else Path()
 
     @classmethod
-    def of_module(cls, words: Sequence[str]) -> Target:
-        return cls((sys.executable, "-m", *words))
+    def of_module(cls, words: Sequence[str], python: str) -> Target:
+        return cls((python, "-m", *words), python)
 
     @classmethod
-    def of_command(cls, words: Sequence[str]) -> Target:
-        """The launchers of this environment are found even if it is not activated."""
-        program = shutil.which(words[0], path=str(Path(sys.executable).parent)) or shutil.which(words[0])
+    def of_command(cls, words: Sequence[str], python: str) -> Target:
+        """The launchers of that Python's environment are found even if it is not activated."""
+        program = shutil.which(words[0], path=interpreter.path_for(python))
         if program is None:
             raise GraphcheckError(f"there is no command named {words[0]!r}, or it is not executable")
         if python_options.is_python(program) and (option := python_options.option_that_skips_sitecustomize(words[1:])):
             raise GraphcheckError(f"with {option}, Python would not load graphcheck; leave that option out")
-        return cls((program, *words[1:]))
+        return cls((program, *words[1:]), python)
 
     @classmethod
-    def of_script(cls, words: Sequence[str]) -> Target:
+    def of_script(cls, words: Sequence[str], python: str) -> Target:
         name = words[0]
         function = None
         if not Path(name).exists() and name.rpartition(":")[2].isidentifier() and ":" in name:
@@ -57,5 +57,5 @@ class Target:
             raise GraphcheckError(f"{name} is a folder; give the script that trains")
         if function:
             caller = str(Path(__file__).with_name("call_function.py"))
-            return cls((sys.executable, "-P", caller, function, name, *words[1:]), script, function)
-        return cls((sys.executable, "--", name, *words[1:]), script)
+            return cls((python, caller, function, name, *words[1:]), python, script, function)
+        return cls((python, "--", name, *words[1:]), python, script)

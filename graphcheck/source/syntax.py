@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 
 from graphcheck.trace import Span
@@ -16,7 +17,7 @@ class Syntax:
     """`files` keeps one for each file that a report speaks of, and `fixes` one for each edited version."""
 
     def __init__(self, text: str) -> None:
-        with warnings.catch_warnings(action="ignore"):  # Python has warned of this source already
+        with without_warnings():
             self.tree = ast.parse(text)
         self.parents = {child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)}
         imported = {
@@ -69,6 +70,14 @@ class Syntax:
             if match and match is not statement:
                 return block, statement, match
         return None
+
+
+@contextmanager
+def without_warnings() -> Iterator[None]:
+    """For compiling source that Python has warned of already."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
 
 
 def is_imported(node: ast.AST) -> bool:

@@ -47,6 +47,7 @@ push_hooks = _require("torch._C._autograd._push_saved_tensors_default_hooks")
 pop_hooks = _require("torch._C._autograd._pop_saved_tensors_default_hooks")
 push_mode = _require("torch._C._push_on_torch_function_stack")
 pop_mode = _require("torch._C._pop_torch_function_stack")
+modes_are_on = _require("torch._C._is_torch_function_mode_enabled")
 _hooks_are_allowed = _require("torch._C._autograd._saved_tensors_hooks_is_enabled")
 _count_modes = _require("torch._C._len_torch_function_stack")
 _mode_at = _require("torch._C._get_function_stack_at")
@@ -84,7 +85,13 @@ DEVICE_CONTEXT_MODULE = "torch.utils._device"
 APPLY_CALLS_SUPER = isinstance(vars(torch.autograd.Function)["apply"], classmethod)
 _APPLIER = _require("torch.autograd.function._SingleLevelFunction") if APPLY_CALLS_SUPER else torch.autograd.Function
 
+# In 2.3 `x[i] = y` goes past function modes. So does `x[i]`, but a patch of that would make tensors pass for sequences.
+MODES_SEE_ASSIGNMENT = torch.__version__ >= "2.4"
+
 _CLIPPING = torch.nn.utils.clip_grad
+# From 2.6 `clip_grad_norm_` ends in a helper, which even a name that was imported earlier reaches.
+CLIP_HAS_HELPER = hasattr(_CLIPPING, "_clip_grads_with_norm_")
+CLIPS = ("_clip_grads_with_norm_" if CLIP_HAS_HELPER else "clip_grad_norm_", "clip_grad_value_")
 SCALER_METHODS = ("scale", "unscale_", "step", "update", "get_scale")
 
 # The closed list of what is patched while recording: owner and attribute. Each is pinned by a test.
@@ -118,28 +125,30 @@ PATCHES: dict[str, tuple[Any, str]] = {
         torch.nn.parallel.DistributedDataParallel,
         _require("torch.nn.parallel.DistributedDataParallel._pre_forward").__name__,
     ),
-    # `clip_grad_norm_` is often imported by name, and ends in this.
-    "clip_norm": (_CLIPPING, _require("torch.nn.utils.clip_grad._clip_grads_with_norm_").__name__),
-    "clip_value": (torch.nn.utils, "clip_grad_value_"),
-    "clip_value_at_home": (_CLIPPING, "clip_grad_value_"),
+    **{f"clip.{name}": (_CLIPPING, name) for name in CLIPS},
+    **{f"exported_clip.{name}": (torch.nn.utils, name) for name in CLIPS if hasattr(torch.nn.utils, name)},
     **{f"scaler.{name}": (torch.amp.GradScaler, name) for name in ("__init__", *SCALER_METHODS)},
     "schedule": (torch.optim.lr_scheduler.LRScheduler, "step"),
     # Both take any attribute, so a freeze by the wrong one passes in silence.
     "module_attribute": (torch.nn.Module, "__setattr__"),
     "parameter_attribute": (torch.nn.Parameter, "__setattr__"),
 }
+if not MODES_SEE_ASSIGNMENT:
+    PATCHES["assignment"] = torch.Tensor, "__setitem__"
 if torch.distributed.is_available():
     # DDP averages only a backward that this call has announced. Lightning makes it by itself.
     PATCHES["announce_backward"] = _require("torch.distributed.Reducer"), "prepare_for_backward"
     PATCHES["destroy_group"] = torch.distributed, "destroy_process_group"
 
-# In 2.6 a slot does not tell what was packed into it, so a hook on one slot cannot be chained to ours.
+# Up to 2.6 a slot does not tell what was packed into it, so a hook on one slot cannot be chained to ours.
 SLOTS_SHOW_CONTENT = hasattr(SavedTensor, "data")
-# In 2.6 there is no way to ask which saved-tensor hooks are in force.
+# Up to 2.6 there is no way to ask which saved-tensor hooks are in force.
 SHOWS_ACTIVE_HOOKS = hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks")
-# In 2.6 collectives go past function modes, and raise no version counter either.
+# Up to 2.6 collectives go past function modes, and raise no version counter either.
 COLLECTIVES_REACH_MODES = hasattr(getattr(torch.distributed, "distributed_c10d", None), "handle_torch_function")
-# In 2.6 dynamo skips a code object; later releases take a strategy for the frame and its callees.
+# In 2.3 each type of device has a function of its own for autocast's dtype.
+AUTOCAST_TAKES_DEVICE = hasattr(torch, "get_autocast_dtype")
+# Up to 2.6 dynamo skips a code object; later releases take a strategy for the frame and its callees.
 HAS_FRAME_STRATEGIES = hasattr(_eval_frame, "set_code_exec_strategy")
 
 
@@ -298,6 +307,10 @@ def has_native_reducer(ddp: Any) -> bool:
 
 def is_checkpoint_error(error: BaseException) -> bool:
     return isinstance(error, getattr(sys.modules.get("torch.utils.checkpoint"), "CheckpointError", ()))
+
+
+def cuda_autocast_dtype() -> torch.dtype:
+    return torch.get_autocast_dtype("cuda") if AUTOCAST_TAKES_DEVICE else torch.get_autocast_gpu_dtype()
 
 
 def is_autocast_enabled(block: Any) -> bool:

@@ -132,7 +132,8 @@ class BackwardHook:
             run.has_nested = True
             self._sink.emit(InnerCall(stacks.here()))
         if not internals.COLLECTIVES_REACH_MODES and internals.is_distributed():
-            self._sink.remark(f"with torch {torch.__version__}, writes by collectives cannot be seen")
+            unseen = "writes by collectives cannot be seen, and unsynced-gradient is not judged"
+            self._sink.remark(f"with torch {torch.__version__}, {unseen}")
         run.depth += 1
         if accumulates:
             receivers = loss.upstream & wanted.upstream if wanted else loss.upstream

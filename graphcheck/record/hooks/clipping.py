@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import wraps
+from functools import cache, wraps
 from typing import Any
 
 import torch
@@ -31,10 +31,10 @@ class ClipHooks:
     _gradients: Gradients
 
     def install(self, undo: ExitStack) -> None:
-        by_value = self._noting(torch.nn.utils.clip_grad_value_)
-        internals.patch(undo, "clip_value", lambda _: by_value)
-        internals.patch(undo, "clip_value_at_home", lambda _: by_value)
-        internals.patch(undo, "clip_norm", self._noting)
+        noting = cache(self._noting)  # a function stays one, under both of its names
+        for name in internals.PATCHES:
+            if name.startswith(("clip.", "exported_clip.")):
+                internals.patch(undo, name, noting)
 
     def _noting(self, original: Callable[..., Any]) -> Callable[..., Any]:
         bound_name = list(inspect.signature(original).parameters)[1]

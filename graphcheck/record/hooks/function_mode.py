@@ -70,6 +70,20 @@ class FunctionMode(TorchFunctionMode):
 
     def install(self, undo: ExitStack) -> None:
         internals.patch(undo, "has_torch_function", self._hide)
+        if not internals.MODES_SEE_ASSIGNMENT:
+            internals.patch(undo, "assignment", self._bring_here)
+
+    def _bring_here(self, native: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            if is_compiling() or internals.top_mode() is not self or not internals.modes_are_on():
+                return native(*args)
+            internals.pop_mode()
+            try:
+                return self.__torch_function__(native, (), args)
+            finally:
+                internals.push_mode(self)
+
+        return call
 
     def _hide(self, original: Callable[[Iterable[Any]], bool]) -> Callable[[Iterable[Any]], bool]:
         def has_torch_function(values: Iterable[Any]) -> bool:

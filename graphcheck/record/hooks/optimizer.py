@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import sys
 from collections.abc import Callable
@@ -80,7 +81,8 @@ class OptimizerHooks:
             construct(optimizer, *args, **kwargs)
             with self._sink.guard():
                 # A subclass of the user's comes here through its own constructor, which is not the line to show.
-                own = {f"{kind.__qualname__}.__init__" for kind in type(optimizer).__mro__}
+                constructors = (inspect.unwrap(vars(kind).get("__init__", print)) for kind in type(optimizer).__mro__)
+                own = {function.__code__ for function in constructors if inspect.isfunction(function)}
                 described = self._optimizers.track(optimizer).described
                 described.created = stacks.resolve(stacks.outside(own, stacks.capture()))
                 described.number = next(numbers)

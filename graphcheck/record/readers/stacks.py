@@ -8,13 +8,14 @@ import sysconfig
 from collections.abc import Iterable, Iterator
 from enum import Enum
 from functools import cache, lru_cache
-from itertools import dropwhile, islice
+from itertools import dropwhile
 from pathlib import PurePath
 from types import CodeType, FrameType
 from typing import TypeAlias
 
 import torch
 
+from graphcheck.source import positions
 from graphcheck.torch_api import internals
 from graphcheck.trace import PACKAGE_FOLDER, Site, Span
 
@@ -117,9 +118,9 @@ def until_user_code() -> Iterator[FrameType]:
         yield frame
 
 
-def outside(functions: set[str], stack: Stack) -> Stack:
-    """The stack without its innermost frames that are in functions of these qualified names."""
-    return tuple(dropwhile(lambda entry: _codes[entry >> _OFFSET_BITS].co_qualname in functions, stack))
+def outside(codes: set[CodeType], stack: Stack) -> Stack:
+    """The stack without its innermost frames that run this code."""
+    return tuple(dropwhile(lambda entry: _codes[entry >> _OFFSET_BITS] in codes, stack))
 
 
 def here() -> Site:
@@ -139,9 +140,7 @@ def resolve(stack: Stack | None) -> Site | None:
 def _span(entry: int) -> Span:
     index, offset = divmod(entry, 1 << _OFFSET_BITS)
     code = _codes[index]
-    line, end_line, column, end_column = next(islice(code.co_positions(), offset // 2, None))
-    line = line or code.co_firstlineno
-    return Span(file_of(code), line, end_line or line, column, end_column)
+    return positions.span_at(code, offset, file_of(code))
 
 
 def file_of(code: CodeType) -> str:

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from types import FunctionType, ModuleType
-from typing import Any, Self
+from typing import Any
 
 from graphcheck.patching import ClassStandIn, FunctionStandIn, patch
 from graphcheck.runner.protection.redirection import Redirection
@@ -235,13 +235,13 @@ class _DirEntries:
     def __init__(self, entries: Iterator[_DirEntry]) -> None:
         self._entries = entries
 
-    def __iter__(self) -> Self:
+    def __iter__(self) -> _DirEntries:
         return self
 
     def __next__(self) -> _DirEntry:
         return next(self._entries)
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> _DirEntries:
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -7,7 +7,7 @@ import os
 import sys
 import time
 
-_OLDEST = (3, 11)
+_OLDEST = (3, 10)
 
 
 def _start():

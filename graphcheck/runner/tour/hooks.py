@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import cache
 from itertools import islice, pairwise, repeat
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any, NamedTuple
 
 from graphcheck.runner.tour import items
@@ -18,6 +18,7 @@ from graphcheck.runner.tour.guide import TO_THE_END, Guide
 from graphcheck.runner.tour.items import Items
 from graphcheck.runner.tour.loops import Loop
 from graphcheck.runner.tour.series import as_number
+from graphcheck.source import positions
 from graphcheck.source.training_calls import TrainingCalls
 from graphcheck.trace import Span
 
@@ -117,7 +118,7 @@ class Hooks:
         frame: FrameType | None = sys._getframe(1)
         while frame:
             if (file := _absolute(frame.f_code.co_filename)) in self._calls.project.trees:
-                yield _position(frame.f_code, frame.f_lasti, file)
+                yield positions.span_at(frame.f_code, frame.f_lasti, file)
             frame = frame.f_back
 
     def aside(self, iterable: Iterable[Any]) -> Iterable[Any]:
@@ -196,8 +197,3 @@ def _milestones(container: object) -> list[float]:
 
 
 _absolute = cache(os.path.abspath)
-
-
-def _position(code: CodeType, offset: int, file: str) -> Span:
-    line, end_line, column, end_column = next(islice(code.co_positions(), offset // 2, None))
-    return Span(file, line or 0, end_line or 0, column, end_column)

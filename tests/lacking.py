@@ -1,0 +1,19 @@
+"""The tests whose programs need something that the installed torch lacks, by a pattern for their ids."""
+
+import re
+
+import torch
+
+from graphcheck.torch_api import internals
+
+LACKS = {
+    "fused optimizers on the CPU": (torch.__version__ < "2.4", r"fused"),
+    "torch.jit.trace": (not hasattr(torch.jit, "trace"), r"ok_jit_script_cell"),
+    "collectives that modes see": (not internals.COLLECTIVES_REACH_MODES, r"unsynced-gradient|for one DDP forward"),
+    "indexing that modes see": (not internals.MODES_SEE_ASSIGNMENT, r"view = out\[:2\]"),
+    "slots that show their hooks": (not internals.SLOTS_SHOW_CONTENT, r"none_of_the_programs_code_runs"),
+}
+
+
+def lack_of(test_id):
+    return next((what for what, (lacks, ids) in LACKS.items() if lacks and re.search(ids, test_id)), None)
