@@ -134,6 +134,13 @@ class LastError(NamedTuple):
     span: Span
 
 
+class StandIn(NamedTuple):
+    """A line at which `--no-weights` made up a value that may have steered the script."""
+
+    span: Span
+    may_mislead: bool  # it may have kept a branch of the user's shut
+
+
 @dataclass(frozen=True)
 class Tour:
     """How far the second run of a dry run, which skips ahead, has got."""
@@ -160,6 +167,7 @@ class Result:
     crash: str = ""  # the error that ended it, and those that led to that
     last_error: LastError | None = None
     ran_on_cpu: bool = False  # though it asked for CUDA
+    stand_ins: frozenset[StandIn] = frozenset()
     suppressed: tuple[Finding, ...] = ()
     lagging: tuple[str, ...] = ()  # optimizers that fell short of the steps asked for
     unreached: tuple[Unreached, ...] = ()

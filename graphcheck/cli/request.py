@@ -24,6 +24,7 @@ from graphcheck.runner.dry_run import dry_run
 from graphcheck.runner.process import Launch
 from graphcheck.runner.settings import Settings
 from graphcheck.runner.target import Target
+from graphcheck.runner.weightless import verdict
 from graphcheck.selection import Selection
 
 DEFAULT_STEPS = 6
@@ -100,12 +101,17 @@ class Request(Job):
     verbose: bool
     baseline: Path | None
     update_baseline: bool
+    no_weights: bool = False
 
     def __post_init__(self) -> None:
         if self.to_end and self.steps:
             raise GraphcheckError("give --steps or --to-end, not both")
         if self.to_end and self.target.function:
             raise GraphcheckError("SCRIPT:FUNCTION is called in a loop that has no end; give --steps, not --to-end")
+        if self.no_weights and self.compile:
+            raise GraphcheckError("give --no-weights or --compile, not both")
+        if self.no_weights and self.allow_writes:
+            raise GraphcheckError("with --allow-writes, --no-weights would save empty checkpoints over your own")
         super().__post_init__()
         path = self._baseline_path
         if path is None:
@@ -144,6 +150,7 @@ class Request(Job):
             fail_fast=self.fail_fast and not self._baseline_path,  # it would stop at an accepted finding
             strict=self.allow_writes,
             compile=self.compile,
+            no_weights=self.no_weights,
             may_jump=not (self.no_jump or self.allow_writes or self.to_end),
             select=sorted(self.selection.select or ()) or None,
             ignore=sorted(self.selection.ignore),
@@ -175,6 +182,8 @@ class Request(Job):
             end_line()
         if launch.settings.may_jump:
             result, launch = self._with_later_phases(result, time.monotonic() - started, for_repair)
+        if self.no_weights:
+            result = verdict.qualified(result)
         result = self.selection.apply(replace(result.with_unreached(), must_reach_all=self.strict))
         result = self._with_baseline(result)
         if (

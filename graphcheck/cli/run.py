@@ -5,10 +5,13 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+import click
+
 from graphcheck.cli.options import dry_run_command
 
 
 @dry_run_command
+@click.option("--no-weights", is_flag=True, help="Allocate no weights: check a model that does not fit.")
 def run(**options: Any) -> None:
     """Dry-run a script, and report what is wrong with its graphs and gradients.
 

@@ -43,8 +43,12 @@ def start() -> None:
         if not protection.relies_on_patches():  # what the training script starts is a tool, not the training
             os.environ[HELPERS_ALLOWED] = "1"
         cpu_fallback.install(Once(channel, "remapped"))
+        if settings.no_weights:
+            from graphcheck.runner.weightless import setup
+
+            setup.install(channel)
         if not settings.compile:
-            compilation.switch_off(torch, Once(channel, "uncompiled"))
+            compilation.switch_off(torch, Once(channel, "uncompiled"), wholly=settings.no_weights)
 
     when_torch_is_imported(channel, adapt)
     importlib.import_module(settings.probe).start(channel, settings, guide)

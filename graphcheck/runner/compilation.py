@@ -11,7 +11,8 @@ from typing import Any
 _CHEAP_BACKENDS = ("eager", "aot_eager")
 
 
-def switch_off(torch: Any, on_use: Callable[[], None]) -> None:
+def switch_off(torch: Any, on_use: Callable[[], None], *, wholly: bool) -> None:
+    """`wholly` is for a run under a dispatch mode, in which nothing compiles."""
     original = torch.compile
 
     @wraps(original)
@@ -19,7 +20,8 @@ def switch_off(torch: Any, on_use: Callable[[], None]) -> None:
         caller = sys._getframe(1).f_globals.get("__name__", "")
         is_torchs_own = caller.startswith("torch.") and caller != "torch.nn.modules.module"
         needs_compiler = getattr(model, "__name__", "") == "flex_attention"
-        if is_torchs_own or needs_compiler or options.get("backend") in _CHEAP_BACKENDS or options.get("disable"):
+        is_cheap = options.get("backend") in _CHEAP_BACKENDS and not wholly
+        if is_torchs_own or needs_compiler or is_cheap or options.get("disable"):
             return original(model, **options)
         on_use()
         # Like compile, it wraps a module in one with `_orig_mod`, so that state dicts keep their keys.

@@ -18,6 +18,9 @@ from graphcheck.runner.protection.lifecycle import Protection
 from graphcheck.source import files
 from graphcheck.source.training_calls import Evidence
 
+_OUT_OF_MEMORY = ("MemoryError", "out of memory", "can't allocate memory", "not enough memory")
+_KILLED = (-9, 128 + 9)  # by SIGKILL, as Python and as a shell report it
+
 
 def dry_run(launch: Launch) -> Result:
     """All findings, whether selected or not."""
@@ -28,7 +31,8 @@ def dry_run(launch: Launch) -> Result:
         result = merged(channel.received("result"))
         crash = b"\n".join(channel.received("crash")).decode()
         result = result.ended(*_ending(run_end, launch, result), crash)
-        result = replace(result, ran_on_cpu=bool(channel.senders("remapped")))
+        stand_ins = frozenset().union(*map(pickle.loads, channel.received("stand-ins")))
+        result = replace(result, ran_on_cpu=bool(channel.senders("remapped")), stand_ins=stand_ins)
         hint = _hint(run_end, launch, result, crash)
         remarks = (*result.remarks, *_remarks(run_end, launch, result), *filter(None, [hint]))
     lagging = result.lagging if result.ending is Ending.STEPS_TAKEN else ()
@@ -55,6 +59,12 @@ def _ending(run_end: EndedRun, launch: Launch, result: Result) -> tuple[Ending, 
 def _hint(run_end: EndedRun, launch: Launch, result: Result, crash: str) -> str | None:
     if "No module named 'torch'" in crash:
         return f"{launch.python} has no torch; activate the environment that has, or name it with --python"
+    if result.ending is Ending.CRASHED and not launch.settings.no_weights:
+        advice = "`graphcheck run --no-weights` checks a model that does not fit"
+        if any(words in crash for words in _OUT_OF_MEMORY):
+            return f"the script ran out of memory; {advice}"
+        if run_end.status in _KILLED:
+            return f"that is how the system ends a program for lack of memory; {advice}"
     if run_end.protection is None:
         return None
     is_explained = any(finding.raised and finding.raised in crash for finding in result.findings)
@@ -91,7 +101,7 @@ def merged(messages: list[bytes]) -> Result:
 
 def _remarks(run_end: EndedRun, launch: Launch, result: Result) -> list[str]:
     remarks = []
-    if result.ran_on_cpu:
+    if result.ran_on_cpu and not launch.settings.no_weights:
         remarks.append("there is no CUDA device, so what the script put on one ran on the CPU")
     if run_end.channel.senders("uncompiled"):
         remarks.append(

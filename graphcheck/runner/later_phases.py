@@ -44,6 +44,7 @@ def take_tour(launch: Launch, itinerary: Itinerary, first_seconds: float) -> Res
 
 
 def joined(first: Result, second: Result) -> Result:
+    first, second = (replace(run, stand_ins=first.stand_ins | second.stand_ins) for run in (first, second))
     tour = replace(second.tour or Tour(), first_steps=first.steps, first_backwards=first.backwards)
     evidence = Evidence.joined((first.evidence, second.evidence))
     remarks = (*first.remarks, *_shortfall(second, tour))

@@ -79,6 +79,8 @@ def _start(launch: Launch, scratch: Path, channel: Channel) -> subprocess.Popen[
     environment[DRY_RUN] = str(channel.folder)
     environment["PATH"] = interpreter.path_for(launch.python)  # for a shell script's `python`
     environment.pop(HELPERS_ALLOWED, None)
+    if launch.settings.no_weights:
+        environment["CUDA_VISIBLE_DEVICES"] = ""
     for name, ours, separator in (
         ("PYTHONPATH", str(Path(__file__).with_name("startup")), os.pathsep),
         ("PYTHONWARNINGS", "ignore:resource_tracker:UserWarning", ","),

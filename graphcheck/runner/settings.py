@@ -32,6 +32,7 @@ class Settings:
     fail_fast: bool = False
     strict: bool = False  # raise where PyTorch would, because files are real
     compile: bool = False
+    no_weights: bool = False
     select: list[str] | None = None
     ignore: list[str] = field(default_factory=list)
     draws_graphs: bool = False

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from graphcheck.record.readers import unknown
 from graphcheck.torch_api import internals
 
 _STRETCHES = 64
@@ -21,6 +22,7 @@ class Fingerprint(NamedTuple):
     checksum: int
     sums: tuple[float, ...] = ()  # of stretches of the values, each value weighted by its position
     tolerance: float = 0.0
+    is_of_writes: bool = False  # the values are unknown, so it tells only whether they were written
 
     def is_close(self, other: Fingerprint) -> bool:
         """Whether the values differ by no more than rounding in float32, as after adding and subtracting an offset."""
@@ -74,6 +76,8 @@ def fingerprint(
     storage: torch.UntypedStorage, region: Region, *, signs_only: bool = False, with_sums: bool = False
 ) -> Fingerprint | None:
     """None where there is nothing to read: meta tensors, wrapper subclasses, and storages that were freed."""
+    if state := unknown.STORAGES.get(storage):
+        return Fingerprint(state.edition, is_of_writes=True)
     with internals.without_torch_dispatch(), torch.no_grad():
         try:
             if storage.nbytes() < region.bytes.stop or not storage.data_ptr():
@@ -106,6 +110,17 @@ def checksum(tensor: torch.Tensor) -> int | None:
 
 def magnitudes(tensors: list[torch.Tensor]) -> list[float]:
     """For each tensor: 0 if all of it is zero, NaN if some of it is not finite, and otherwise a positive number."""
+    if not unknown.STORAGES:
+        return _magnitudes(tensors)
+    return [_stand_in(state) if (state := unknown.of(tensor)) else _magnitudes([tensor])[0] for tensor in tensors]
+
+
+def _stand_in(state: unknown.Unknown) -> float:
+    """Two are equal only if nothing was written in between."""
+    return 0.0 if state.is_zero else 1 + state.edition * 1e-9
+
+
+def _magnitudes(tensors: list[torch.Tensor]) -> list[float]:
     plain = [tensor if _is_ordinary(tensor) else _plain(tensor) for tensor in tensors]
     readable = [tensor for tensor in plain if tensor is not None]
     if not readable:

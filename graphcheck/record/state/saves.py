@@ -63,7 +63,7 @@ class Save:
     def differs(self, now: Fingerprint | None) -> bool:
         if self.before is None or now is None or now.checksum == self.before.checksum:
             return False
-        return self.stepped or not self.before.is_close(now)
+        return self.stepped or not (self.before.is_of_writes or now.is_of_writes or self.before.is_close(now))
 
 
 class SegmentCall(NamedTuple):

@@ -192,4 +192,8 @@ def _is_replaced(read: Save, tensor: torch.Tensor) -> bool:
         return False
     old = values.fingerprint(*place)
     new = values.checksum(tensor)
-    return old is not None and new is not None and old.checksum != new
+    if old is None or new is None:
+        return False
+    if old.is_of_writes:  # two weights differ, but two results may well be equal
+        return isinstance(tensor, torch.nn.Parameter)
+    return old.checksum != new

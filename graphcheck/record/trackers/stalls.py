@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from graphcheck.record.readers import stacks, values
+from graphcheck.record.readers import stacks, unknown, values
 from graphcheck.record.state.graph import walk_ops
 from graphcheck.record.state.op import Mask, Op
 from graphcheck.record.state.optimizers import OptimizerTable, TrackedOptimizer
@@ -99,7 +99,7 @@ class Stalls:
 
 def _can_sample(tensor: torch.Tensor) -> bool:
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and values.storage_of(tensor) is not None
-    return is_plain and not tensor.is_meta and tensor.is_contiguous()
+    return is_plain and not tensor.is_meta and not unknown.of(tensor) and tensor.is_contiguous()
 
 
 def _part(tensor: torch.Tensor) -> torch.Tensor:

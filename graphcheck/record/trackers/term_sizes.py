@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from graphcheck.record.readers import unknown
 from graphcheck.record.state import sums
 from graphcheck.record.state.graph import KEY, walk
 from graphcheck.record.state.saves import Save
@@ -52,6 +53,8 @@ class TermMeter:
     def _sizes(self, backward: Backward, outputs: Any, seeds: Any) -> TermSizes:
         if len(outputs) != 1 or getattr(outputs[0], "grad_fn", None) is None:
             return TermSizes(backward.site, {}, "its backward does not begin at one loss")
+        if unknown.of(outputs[0]):
+            return TermSizes(backward.site, {}, "--no-weights computes no values")
         root = outputs[0].grad_fn
         order = _in_backward_order(root)
         if obstacle := next(filter(None, map(_obstacle, order)), None):

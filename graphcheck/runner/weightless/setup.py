@@ -1,0 +1,75 @@
+"""Switches it all on, for the life of a process that has just imported torch."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+import torch
+
+from graphcheck.patching import replace_function
+from graphcheck.record.readers import unknown
+from graphcheck.runner.channel import Channel
+from graphcheck.runner.weightless import checkpoints, memory, pretrained
+from graphcheck.runner.weightless.mode import WeightlessMode
+from graphcheck.runner.weightless.stand_ins import StandIns
+from graphcheck.torch_api import internals
+
+
+def install(channel: Channel) -> None:
+    stand_ins = StandIns(channel)
+    _hollow_parameters()
+    for name in ("tolist", "numpy"):
+        _give_stand_ins(name, stand_ins)
+    _enter_in_every_thread(stand_ins)
+    checkpoints.install()
+    pretrained.install()
+    torch.backends.mps.is_available = lambda: False  # type: ignore[assignment]
+    # These two look at values to refuse a call, or to draw again.
+    torch.distributions.Distribution.set_default_validate_args(False)
+    draw = torch.nn.init.trunc_normal_
+    replace_function(
+        torch.nn.init,
+        "trunc_normal_",
+        lambda tensor, *a, **k: tensor if memory.is_hollow(tensor) else draw(tensor, *a, **k),
+    )
+
+
+def _hollow_parameters() -> None:
+    make = torch.nn.Parameter.__new__
+
+    def __new__(cls: Any, data: Any = None, requires_grad: bool = True) -> Any:
+        if memory.can_be_weight(data) and not memory.is_hollow(data):
+            data = memory.hollow_like(data)
+        return make(cls, data, requires_grad)
+
+    torch.nn.Parameter.__new__ = staticmethod(__new__)  # type: ignore[method-assign]
+
+
+def _give_stand_ins(name: str, stand_ins: StandIns) -> None:
+    """These two read the memory without an op."""
+    native = getattr(torch.Tensor, name)
+
+    def method(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if torch.overrides.has_torch_function_unary(tensor):
+            return torch.overrides.handle_torch_function(method, (tensor,), tensor, *args, **kwargs)
+        if unknown.of(tensor):
+            stand_ins.read(None)
+        if memory.is_hollow(tensor):
+            with internals.without_torch_dispatch():
+                tensor = memory.stand_in(tensor, tensor.shape).clone().requires_grad_(tensor.requires_grad)
+        return native(tensor, *args, **kwargs)
+
+    method.__name__ = name
+    setattr(torch.Tensor, name, method)
+
+
+def _enter_in_every_thread(stand_ins: StandIns) -> None:
+    bootstrap = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
+
+    def _bootstrap_inner(thread: threading.Thread) -> None:
+        WeightlessMode(stand_ins).__enter__()  # type: ignore[no-untyped-call]
+        bootstrap(thread)
+
+    threading.Thread._bootstrap_inner = _bootstrap_inner  # type: ignore[attr-defined]
+    WeightlessMode(stand_ins).__enter__()  # type: ignore[no-untyped-call]
