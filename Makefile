@@ -43,7 +43,7 @@ accuracy: .venv/frameworks-ready
 test-torch-versions: test-torch-oldest test test-torch-newest
 
 test-torch-%: .venv-%
-	$</bin/python -m pip install -q -e . pytest pytest-xdist jsonschema ipykernel
+	$</bin/python -m pip install -q -e . pytest pytest-xdist jsonschema ipykernel tqdm torchviz
 	$</bin/python -m pytest --numprocesses auto --dist worksteal
 
 # Needs micromamba: conda-forge has a small CPU build.

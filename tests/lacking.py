@@ -7,9 +7,21 @@ import torch
 from graphcheck.torch_api import internals
 
 LACKS = {
-    "fused optimizers on the CPU": (torch.__version__ < "2.4", r"fused"),
+    "fused optimizers on the CPU": (torch.__version__ < "2.4", r"fused|test_a_silent_overwrite_is_reported_exactly"),
+    "selective checkpointing": (torch.__version__ < "2.4", r"selective"),
+    "custom operators": (torch.__version__ < "2.4", r"a custom operator"),
+    "full jagged tensors": (torch.__version__ < "2.5", r"ok_nested_tensors"),
+    "generators that pickle or script": (torch.__version__ < "2.4", r"round_trip\(torch.Generator|script\(scriptable"),
+    "compiled transforms or cond": (
+        torch.__version__ < "2.4",
+        r"dynamo_first_met|a compiled transform|\[cond\]|compile_is_switched_off",
+    ),
+    "get_total_norm": (not hasattr(torch.nn.utils, "get_total_norm"), r"car_mask_mixed_precision"),
     "torch.jit.trace": (not hasattr(torch.jit, "trace"), r"ok_jit_script_cell"),
-    "collectives that modes see": (not internals.COLLECTIVES_REACH_MODES, r"unsynced-gradient|for one DDP forward"),
+    "collectives that modes see": (
+        not internals.COLLECTIVES_REACH_MODES,
+        r"unsynced-gradient|for one DDP forward|two_ranks",
+    ),
     "indexing that modes see": (not internals.MODES_SEE_ASSIGNMENT, r"view = out\[:2\]"),
     "slots that show their hooks": (not internals.SLOTS_SHOW_CONTENT, r"none_of_the_programs_code_runs"),
 }

@@ -44,6 +44,7 @@ def monitored(path, *, seed=None, share=1e-9, prepare=lambda: None):
             timetable.Timetable.quiet_until = lambda _: 0.0
             sys.orig_argv = ["--multiprocessing-fork"]
         hide_tests()
+        sys.modules["torch._dynamo.utils"].counters.clear()  # an earlier test may have compiled
         prepare()
         launch.start(lambda rank, result: published.append(result), locates_non_finite=False)
         (end,) = at_exit

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import os
+import shutil
 import pickle
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -54,7 +55,7 @@ class Trials:
         self.launch = launch
         self._diagnosis = diagnosis
         # Two runs at once would fight over a GPU's memory, or over the port of a process group.
-        is_alone = os.path.exists("/dev/nvidiactl") or any(finding.ranks for finding in diagnosis.findings)
+        is_alone = _has_gpu() or any(finding.ranks for finding in diagnosis.findings)
         self._pool = ThreadPoolExecutor(1 if is_alone else 2)
         self._started: list[Trial[Any]] = []
 
@@ -145,6 +146,11 @@ class Trials:
                 output=output,
                 while_waiting=follow,
             )
+
+
+def _has_gpu() -> bool:
+    """Of NVIDIA or AMD. Asking torch would mean importing it."""
+    return any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd"))) or shutil.which("nvidia-smi") is not None
 
 
 class _Log:

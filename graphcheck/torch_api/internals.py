@@ -150,6 +150,15 @@ COLLECTIVES_REACH_MODES = hasattr(getattr(torch.distributed, "distributed_c10d",
 AUTOCAST_TAKES_DEVICE = hasattr(torch, "get_autocast_dtype")
 # Up to 2.6 dynamo skips a code object; later releases take a strategy for the frame and its callees.
 HAS_FRAME_STRATEGIES = hasattr(_eval_frame, "set_code_exec_strategy")
+# Before 2.6 `is_compiling` is false while a compiler traces the backward.
+COMPILING_COVERS_BACKWARD = torch.__version__ >= "2.6"
+
+
+def _is_compiling_or_tracing_backward() -> bool:
+    return torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None
+
+
+is_compiling = torch.compiler.is_compiling if COMPILING_COVERS_BACKWARD else _is_compiling_or_tracing_backward
 
 
 def patch(undo: ExitStack, name: str, replace: Callable[[Any], Any]) -> None:

@@ -31,6 +31,7 @@ class Operator(NamedTuple):
     gives_number: bool
     has_dynamic_shape: bool
     is_random: bool
+    meta_needs_bfloat16: bool  # its meta kernel checks what CUDA takes, though the CPU takes more
     keeps_truth: bool  # it gives a uniform mask for uniform arguments
     keeps_zero: bool  # it gives zeros if its first argument is zeros
 
@@ -57,6 +58,7 @@ def describe(overload: Any) -> Operator:
         makes_from_size=library == "aten" and name in _FROM_SIZE and not schema.is_mutable,
         gives_number=torch.Tag.data_dependent_output in tags,
         has_dynamic_shape=torch.Tag.dynamic_output_shape in tags,
+        meta_needs_bfloat16=name == "_grouped_mm",
         is_random=torch.Tag.nondeterministic_seeded in tags,
         keeps_truth=torch.Tag.pointwise in tags or name in ("all", "any", "_is_all_true", "_is_any_true", *_COPIES),
         keeps_zero=name in (*_COPIES, *_SCALINGS) or name.endswith("_backward"),

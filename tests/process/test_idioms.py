@@ -157,7 +157,7 @@ def test_file_locks_are_not_needed(tmp_path):
 
 def old_pythons():
     folders = [*Path.home().glob(".pyenv/versions/*/bin"), Path("/usr/bin"), Path("/usr/local/bin")]
-    found = [folder / f"python{version}" for version in ("2.7", "3.6", "3.10") for folder in folders]
+    found = [folder / f"python{version}" for version in ("2.7", "3.6", "3.9") for folder in folders]
     return [path for path in found if path.exists()] or [pytest.param(None, marks=pytest.mark.skip("no old Python"))]
 
 
@@ -171,7 +171,7 @@ def test_a_python_that_is_too_old_is_refused_before_the_first_line(tmp_path, ker
     for words in ([python, "train.py"], ["./launch.sh"]):
         ran = box.run("--exec", *words)
         assert (ran.status, ran.out, (box.project / "best.pt").read_text()) == (2, "", "weights")
-        assert f"is Python {python.name.removeprefix('python')}." in ran.err and "needs 3.11 or later" in ran.err
+        assert f"is Python {python.name.removeprefix('python')}." in ran.err and "needs 3.10 or later" in ran.err
 
 
 @pytest.mark.parametrize("python", old_pythons()[-1:])

@@ -1,6 +1,7 @@
 """`--no-weights`: nothing large is allocated, read or written, and the findings are those of an ordinary run."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -60,6 +61,11 @@ def test_a_fixture_is_judged_as_labelled(case):
     assert no_weights.judge(case) is None
 
 
+@cases.each([case for case in cases.load("awkward", "learning") if re.search("sparse_emb|anomaly_mode_h", case.name)])
+def test_sparse_gradients_and_anomaly_mode_raise_no_alarm(case):
+    assert no_weights.judge(case) is None
+
+
 def test_a_stand_in_that_steers_is_named_and_what_it_may_have_caused_is_only_a_note(project):
     ran = run(
         project("""
@@ -110,7 +116,8 @@ def test_a_pretrained_model_needs_only_its_configuration_and_a_bug_in_its_traini
     project("""
         from peft import LoraConfig, get_peft_model
         from transformers import AutoModelForCausalLM
-        model = AutoModelForCausalLM.from_pretrained("llama", dtype=torch.float16, device_map="auto", use_cache=False)
+        model = AutoModelForCausalLM.from_pretrained("llama", dtype=torch.float16, device_map="auto", use_cache=False,
+                                                     attn_implementation="flash_attention_2")
         assert (model.dtype, model.training, model.config.use_cache) == (torch.float16, False, False)
         model.gradient_checkpointing_enable()
         model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM")).train()
@@ -125,6 +132,20 @@ def test_a_pretrained_model_needs_only_its_configuration_and_a_bug_in_its_traini
     """)
     ran = graphcheck_run("--no-weights", "train.py")
     assert ran.rules == ["step-before-backward"] and ran.json["outcome"] == "finished", ran.err
+
+
+def test_a_mixture_of_experts_runs(project):
+    pytest.importorskip("transformers.models.mixtral.modeling_mixtral")
+    ran = run(
+        project("""
+        from transformers import MixtralConfig, MixtralForCausalLM
+        model, tokens = MixtralForCausalLM(MixtralConfig(num_hidden_layers=1)), torch.randint(99, (2, 8))
+        optimizer = torch.optim.AdamW(model.parameters())
+        for step in range(3):
+            optimizer.zero_grad(); model(tokens, labels=tokens).loss.backward(); optimizer.step()
+        """)
+    )
+    assert (ran.status, ran.json["findings"]) == (0, []), ran.err
 
 
 def test_the_trainer_fine_tunes_a_7b_model_within_two_gigabytes(tmp_path):

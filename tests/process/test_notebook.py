@@ -145,7 +145,7 @@ def test_finally_blocks_run_and_torch_is_left_as_it_was(run):
     cell = run(f"%%graphcheck\ntry:\n{loop}\nfinally:\n    print('closed')")
 
     assert cell.streams["stdout"] == "closed\n"
-    after = run("train(); steps, torch.is_autocast_enabled('cpu'), torch._C._len_torch_function_stack()")
+    after = run("train(); steps, torch.is_autocast_cpu_enabled(), torch._C._len_torch_function_stack()")
     assert after.value == "(7, False, 0)"
 
 

@@ -158,7 +158,9 @@ def test_file_operations_behave_as_on_real_files(project, kernel):
     project.dry_run(FILE_OPERATIONS, kernel=kernel)
     plain = subprocess.run([sys.executable, "-B", "train.py"], cwd=project.folder, capture_output=True, text=True)
     assert plain.returncode == 0, plain.stderr
-    assert project.result.stdout.splitlines() == plain.stdout.splitlines()
+    # Python 3.10 keeps the frame that raises an error again.
+    printed = project.result.stdout.replace(", '__call__'", "") if sys.version_info < (3, 11) else project.result.stdout
+    assert printed.splitlines() == plain.stdout.splitlines()
 
 
 @each_level

@@ -14,7 +14,7 @@ CLASSES = [node for tree in TREES.values() for node in ast.walk(tree) if isinsta
 OTHER_PRIVATE_NAMES = {"_bootstrap_inner", "_execute_child", "_exit", "_getframe", "_optimizer"}
 OTHER_PRIVATE_NAMES |= {"_asdict", "_fields", "_replace"}  # of named tuples
 OTHER_PRIVATE_NAMES |= {"_FitLoop", "_TrainingEpochLoop", "_batches_that_stepped"}  # Lightning
-OTHER_PRIVATE_NAMES |= {"_from_config"}  # Transformers
+OTHER_PRIVATE_NAMES |= {"_from_config", "_attn_implementation"}  # Transformers
 
 
 def test_each_class_has_a_docstring_and_a_name_of_its_own():

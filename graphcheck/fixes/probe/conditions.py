@@ -91,6 +91,8 @@ class _SameDraws(internals.TorchDispatchMode):  # type: ignore[no-untyped-call]
             torch.default_generator.manual_seed(0)
             for generator in torch.cuda.default_generators:
                 generator.manual_seed(0)
+            if torch.backends.mps.is_available():
+                torch.mps.manual_seed(0)
         return func(*args, **(kwargs or {}))
 
 

@@ -101,7 +101,7 @@ class Meter:
                 self._snapshot()
             roots = [r for r in (given if isinstance(given, (list, tuple)) else [given]) if isinstance(r, torch.Tensor)]
             for root in roots:
-                self.send(Loss(float(plain(root).double().sum())))
+                self.send(Loss(float(plain(root).cpu().double().sum())))
             leaves = list(_leaves(roots)) if self._by_backward else []
             self._depth += 1
             try:

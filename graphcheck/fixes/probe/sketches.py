@@ -18,16 +18,14 @@ _CHUNK = BUCKETS * 1024
 
 
 def sketch(tensor: torch.Tensor) -> array[float]:
-    """A tensor of up to `BUCKETS` elements stands for itself."""
+    """A tensor of up to `BUCKETS` elements stands for itself. MPS has no float64, so values move first."""
     values = plain(tensor).flatten()
     with internals.without_torch_function(), internals.without_torch_dispatch():
         if len(values) <= BUCKETS:
-            return array("d", values.to("cpu", torch.float64).nan_to_num(0.0, 0.0, 0.0).tolist())
+            return array("d", values.cpu().double().nan_to_num(0.0, 0.0, 0.0).tolist())
         total = torch.zeros(BUCKETS, dtype=torch.float64, device="cpu")
         for number, chunk in enumerate(torch.split(values, _CHUNK)):
-            signed = (
-                chunk.to("cpu", torch.float64).nan_to_num(0.0, 0.0, 0.0) * _signs()[number % _CHUNK :][: len(chunk)]
-            )
+            signed = chunk.cpu().double().nan_to_num(0.0, 0.0, 0.0) * _signs()[number % _CHUNK :][: len(chunk)]
             total += torch.nn.functional.pad(signed, (0, -len(signed) % BUCKETS)).view(-1, BUCKETS).sum(0)
         return array("d", total.tolist())
 

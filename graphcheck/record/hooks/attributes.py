@@ -39,7 +39,7 @@ class AttributeHooks:
     def _noting(self, original: Callable[[Any, str, Any], None]) -> Callable[[Any, str, Any], None]:
         def __setattr__(owner: Any, name: str, value: Any) -> None:
             original(owner, name, value)
-            if (value is False or value is True) and not torch.compiler.is_compiling():
+            if (value is False or value is True) and not internals.is_compiling():
                 if name == "inplace" and value:
                     self._layers.built(owner)
                 elif _resembles_flag(name):

@@ -65,7 +65,7 @@ class BackwardHook:
     def _wrap_engine(self, engine: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(engine)
         def run_backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
-            if not self._context.active or torch.compiler.is_compiling():
+            if not self._context.active or internals.is_compiling():
                 return engine(outputs, *args, **kwargs)
             run = None
             with self._sink.guard():

@@ -41,7 +41,7 @@ class ClipHooks:
 
         @wraps(original)
         def clip(parameters: Any, *args: Any, **kwargs: Any) -> Any:
-            if not torch.compiler.is_compiling():
+            if not internals.is_compiling():
                 parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
                 with self._sink.guard():
                     self._note(parameters, args[0] if args else kwargs.get(bound_name))

@@ -48,11 +48,7 @@ class CustomFunctions:
 
     def install(self, undo: ExitStack) -> None:
         def apply(function: type, /, *args: Any, **kwargs: Any) -> Any:
-            if (
-                torch.compiler.is_compiling()
-                or internals.transforms_active()
-                or not self._context.watches_this_thread()
-            ):
+            if internals.is_compiling() or internals.transforms_active() or not self._context.watches_this_thread():
                 return internals.apply_function(function, args, kwargs)
             return self._apply(function, args, kwargs)
 

@@ -35,7 +35,7 @@ class DdpHooks:
     def _note_announcement(self, announce: Callable[..., None]) -> Callable[..., None]:
         def prepare_for_backward(reducer: object, /, *args: Any) -> None:
             announce(reducer, *args)
-            if not torch.compiler.is_compiling():
+            if not internals.is_compiling():
                 with self._sink.guard():
                     self._reductions.backward_announced(reducer)
 
@@ -53,7 +53,7 @@ class DdpHooks:
     def _note_forward(self, prepare: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(prepare)
         def pre_forward(ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling():
+            if internals.is_compiling():
                 return prepare(ddp, *args, **kwargs)
             with self._sink.guard():
                 self._reductions.watch(ddp)  # it may be older than the watch

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
 from graphcheck.patching import FunctionStandIn
@@ -33,7 +32,7 @@ from graphcheck.record.trackers.unoptimized import Unoptimized
 from graphcheck.record.trackers.weight_writes import WeightWrites
 from graphcheck.record.trackers.writes import Writes
 from graphcheck.torch_api import internals
-from graphcheck.torch_api.internals import base_of, is_tracing, transforms_active, without_torch_function
+from graphcheck.torch_api.internals import base_of, is_compiling, is_tracing, transforms_active, without_torch_function
 
 __tracebackhide__ = True  # hides this file's frames from pytest's tracebacks
 

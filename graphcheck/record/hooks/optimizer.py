@@ -92,7 +92,7 @@ class OptimizerHooks:
     def _clear_at_once(self, clear: Callable[..., None]) -> Callable[..., None]:
         @wraps(clear)
         def zero_grad(optimizer: torch.optim.Optimizer, /, *args: Any, **kwargs: Any) -> None:
-            if torch.compiler.is_compiling() or internals.top_mode() is not self._mode or not self._context.active:
+            if internals.is_compiling() or internals.top_mode() is not self._mode or not self._context.active:
                 return clear(optimizer, *args, **kwargs)
             with self._sink.guard():
                 tracked = self._optimizers.track(optimizer)
@@ -107,7 +107,7 @@ class OptimizerHooks:
         return zero_grad
 
     def _before(self, optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if torch.compiler.is_compiling():
+        if internals.is_compiling():
             return
         frame = id(sys._getframe(1))
         thread = self._context.thread
@@ -157,7 +157,7 @@ class OptimizerHooks:
         return magnitudes
 
     def _after(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        if torch.compiler.is_compiling():
+        if internals.is_compiling():
             return
         step = self._context.thread.step
         if not isinstance(step, _MeasuredStep) or step.frame != id(sys._getframe(1)):

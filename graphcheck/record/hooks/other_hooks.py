@@ -44,7 +44,7 @@ class OtherHooks:
         @wraps(enter)
         @uninterruptible
         def __enter__(hooks: Any) -> None:
-            if torch.compiler.is_compiling() or not self._context.watches_this_thread():
+            if internals.is_compiling() or not self._context.watches_this_thread():
                 return enter(hooks)
             segment = self._recomputation.begin_segment() if internals.is_checkpoint_hook(hooks) else None
             self._context.thread.other_hooks.append((hooks, segment))
@@ -97,7 +97,7 @@ class OtherHooks:
         @wraps(leave)
         def __exit__(hooks: Any, *exception: object) -> None:
             leave(hooks, *exception)
-            if torch.compiler.is_compiling():
+            if internals.is_compiling():
                 return
             entered = self._context.thread.other_hooks
             if entered and entered[-1][0] is hooks and (segment := entered.pop()[1]):
@@ -134,7 +134,7 @@ class OtherHooks:
     def _ours_are_on_top(self) -> bool:
         """The engine's threads inherit the hooks of the thread that called backward, but none of our state."""
         if internals.SHOWS_ACTIVE_HOOKS:
-            return internals.active_hooks() == (self._own_hooks.pack, self._own_hooks.unpack)
+            return internals.active_hooks() == self._own_hooks.pair
         thread = self._context.thread
         return self._context.watches_this_thread() and not thread.other_hooks and not thread.stands_aside
 
@@ -144,6 +144,6 @@ class OtherHooks:
             enable()
             if self._context.thread.stands_aside:
                 self._context.thread.stands_aside = False
-                internals.push_hooks(self._own_hooks.pack, self._own_hooks.unpack)
+                internals.push_hooks(*self._own_hooks.pair)
 
         return enable_hooks

@@ -23,6 +23,8 @@ class SavedTensorHooks:
         self._context = context
         self._saves = saves
         self.fetching: dict[int, list[Save]] = {}  # by thread: what ctx.saved_tensors has unpacked so far
+        # Always the same two objects: in torch 2.3, a pop inside a backward frees what the forward's thread still uses.
+        self.pair = self.pack, self.unpack
 
     def pack(self, tensor: torch.Tensor) -> Save:
         with without_torch_function():

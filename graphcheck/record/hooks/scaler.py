@@ -58,7 +58,7 @@ class ScalerHooks:
     def _note_calls(self, name: str, original: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(original)
         def method(scaler: GradScaler, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or not self._is_watched(scaler):
+            if internals.is_compiling() or not self._is_watched(scaler):
                 return original(scaler, *args, **kwargs)
             call = None
             with self._sink.guard():

@@ -38,7 +38,7 @@ class SchedulerHooks:
         @wraps(original)
         def step(scheduler: lr_scheduler.LRScheduler, /, *args: Any, **kwargs: Any) -> None:
             original(scheduler, *args, **kwargs)
-            if not torch.compiler.is_compiling():
+            if not internals.is_compiling():
                 with self._sink.guard():
                     self._note(scheduler)
 

@@ -68,7 +68,7 @@ class Threads:
             thread.other_hooks.append((None, None))
             self._other_hooks.push_around(*theirs)
         else:
-            internals.push_hooks(self._own_hooks.pack, self._own_hooks.unpack)
+            internals.push_hooks(*self._own_hooks.pair)
         internals.push_mode(self._mode)
         thread.entered = True
         try:

@@ -50,7 +50,7 @@ class UnseenCalls:
 
     def _note_sharing(self, original: Callable[[Any], torch.Tensor]) -> Callable[[Any], torch.Tensor]:
         def from_numpy(array: Any) -> torch.Tensor:
-            if torch.compiler.is_compiling():
+            if internals.is_compiling():
                 return torch.as_tensor(array)
             tensor = original(array)
             with self._sink.guard():

@@ -12,7 +12,12 @@ _BY_HAND = {
     "AdaptiveMaxPool2DBackward0": {"self": []},
     "AdaptiveMaxPool3DBackward0": {"self": []},
     **{f"MaxPool{n}DWithIndicesBackward0": {"self": []} for n in "23"},
-    **{f"{name}NormBackward0": _NORM for name in ("NativeLayer", "NativeGroup", "NativeBatch", "CudnnBatch")},
+    **{f"{name}NormBackward0": _NORM for name in ("NativeLayer", "NativeGroup", "NativeBatch")},
+    # These run on devices.
+    **{f"{name}NormBackward0": _NORM for name in ("CudnnBatch", "MiopenBatch", "FusedRms")},
+    "LinearBackward0": {"input": [1], "weight": [0]},
+    "MpsConvolutionBackward0": {"self": [1], "weight": [0]},
+    "MpsConvolutionTransposeBackward0": {"self": [1], "weight": [0]},
 }
 # Their derivative is zero everywhere.
 FLAT_NODES = frozenset(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,6 +39,7 @@ class Backwards:
 
     def __post_init__(self) -> None:
         self._layers: dict[tuple[Site, Mask], tuple[Layer, ...]] = {}
+        self._walks: Counter[tuple[Site, Mask]] = Counter()
         self._scopes: dict[Site, tuple[Scope, ...]] = {}
 
     def describe(
@@ -95,10 +97,12 @@ class Backwards:
         )
 
     def _layers_at(self, site: Site, parameters: Mask, roots: list[Any]) -> tuple[Layer, ...]:
-        """Walks the graph, but only once for each line and set of parameters."""
-        if (site, parameters) not in self._layers:
+        """Walks the graph, but only twice for each line and set of parameters: the second may reach into the first."""
+        if self._walks[site, parameters] < 2:
             if len(self._layers) > 256:
                 self._layers.clear()
+                self._walks.clear()
+            self._walks[site, parameters] += 1
             tensors = self._tensors
             bits = {info.leaf: info.bit for info in tensors.each(parameters)}
             ops = {op: sequence_number_of(node) for node in walk(roots) if (op := node.metadata.get(KEY)) and op.uses}

@@ -175,6 +175,10 @@ class Recomputation:
 
 def _random_state(tensor: torch.Tensor) -> int | None:
     with internals.without_torch_dispatch():
+        if values.is_capturing():
+            return None
+        if tensor.is_mps:
+            return values.checksum(torch.mps.get_rng_state())
         if tensor.is_cuda:
             return values.checksum(torch.cuda.get_rng_state(tensor.device))
         return values.checksum(torch.get_rng_state()) if tensor.is_cpu else None

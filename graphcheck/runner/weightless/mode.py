@@ -151,15 +151,30 @@ def _outlines(func: Any, args: Args, kwargs: Kwargs) -> Any:
     if (key := (func, repr(given))) not in _known_outlines:
         if len(_known_outlines) > _MOST_KNOWN:
             _known_outlines.clear()
-        args, kwargs = _mapped(Outline.on_meta, given, Outline)
-        if "device" in kwargs:
-            kwargs["device"] = torch.device("meta")
-        _known_outlines[key] = _mapped(Outline.of, func(*args, **kwargs))
+        if _describe(func).meta_needs_bfloat16 and args[0].dtype is not torch.bfloat16:
+            found = _on_meta(func, _retyped(given, args[0].dtype, torch.bfloat16))
+            _known_outlines[key] = _retyped(found, torch.bfloat16, args[0].dtype)
+        else:
+            _known_outlines[key] = _on_meta(func, given)
     return _known_outlines[key]
 
 
+def _on_meta(func: Any, given: Any) -> Any:
+    args, kwargs = _mapped(Outline.on_meta, given, Outline)
+    if "device" in kwargs:
+        kwargs["device"] = torch.device("meta")
+    return _mapped(Outline.of, func(*args, **kwargs))
+
+
+def _retyped(outlines: Any, old: torch.dtype, new: torch.dtype) -> Any:
+    return _mapped(lambda outline: outline._replace(dtype=new) if outline.dtype is old else outline, outlines, Outline)
+
+
 def _full_stand_in(tensor: torch.Tensor) -> torch.Tensor:
-    return memory.stand_in(tensor, tensor.shape) if memory.is_hollow(tensor) else tensor
+    if not memory.is_hollow(tensor):
+        return tensor
+    stand_in = memory.stand_in(tensor, tensor.shape)
+    return stand_in.contiguous() if tensor.numel() < _LARGE else stand_in  # some kernels take no other
 
 
 def _small_stand_in(tensor: torch.Tensor) -> torch.Tensor:

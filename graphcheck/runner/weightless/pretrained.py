@@ -25,7 +25,8 @@ def _from_configuration(kind: Any, pretrained_model_name_or_path: Any, *args: An
     config = options.pop("config", None)
     dtype = options.pop("dtype", None) or options.pop("torch_dtype", None)
     options.pop("quantization_config", None)
-    chosen = {name: options.pop(name) for name in ("attn_implementation",) if name in options}
+    is_eager = "eager" in (options.pop("attn_implementation", None), getattr(config, "_attn_implementation", None))
+    chosen = {"attn_implementation": "eager" if is_eager else None}  # the default, as the others need a GPU
     if hasattr(config, "to_dict"):
         config = copy.deepcopy(config)
     else:
