@@ -7,7 +7,7 @@ ON_ENGINE_THREAD = tests/process/test_cases.py tests/process/test_coexistence.py
 	tests/quick/test_silent_writes.py \
 	-k '(hook or checkpoint or recompute or custom or vjp or transform) and not command and not slow'
 
-.PHONY: demo quick test lint docs cost accuracy test-torch-versions
+.PHONY: demo quick test lint docs cost accuracy test-torch-versions test-gpu test-windows
 
 # The status is 1, because the demo has a bug to find.
 demo: .venv/ready
@@ -32,12 +32,20 @@ lint: .venv/tools-ready
 docs: .venv/ready
 	$(BIN)/python docs/readme_figures.py
 
-cost: .venv/ready
+cost: .venv/frameworks-ready
 	$(BIN)/python -m benchmarks.cost
 	$(BIN)/python -m benchmarks.monitor_cost
+	$(BIN)/python -m benchmarks.no_weights
 
 accuracy: .venv/frameworks-ready
 	$(BIN)/python -m benchmarks.accuracy
+
+# In the active environment, which has to have a torch that sees the GPU. graphcheck and pytest are installed into it.
+test-gpu:
+	$(PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'this torch sees no CUDA device')"
+	$(PYTHON) -m pip install -q -e . pytest numpy
+	$(PYTHON) -m pytest -q -rs tests/process/test_cuda.py; status=$$?; \
+	$(PYTHON) -m benchmarks.cost --device cuda --rounds 1 && exit $$status
 
 # The framework cases run only in `test`.
 test-torch-versions: test-torch-oldest test test-torch-newest

@@ -44,17 +44,22 @@ def row(*cells):
     print("| " + " | ".join(cells) + " |", flush=True)
 
 
-def per_step(rounds):
+def per_step(rounds, device):
     others = list(VARIANTS)[1:]
     row("loop", "plain, ms a step", *others, "peak memory")
     row(*["---"] * 6)
     for name, arguments in LOOPS.items():
-        turns = [{variant: measure(variant, arguments) for variant in VARIANTS} for _ in range(rounds)]
+        turns = [
+            {variant: measure(variant, [*arguments, "--device", device]) for variant in VARIANTS} for _ in range(rounds)
+        ]
         # Other load only ever slows a run down, so each variant's best turn is the truest.
         plain, *best = (min(turn[variant][0] for turn in turns) for variant in VARIANTS)
         ratios = [seconds / plain for seconds in best]
         memory = statistics.median(turn["graphcheck"][1] / turn["plain"][1] for turn in turns)
         row(name, f"{plain * 1000:.2f}", *(f"{ratio:.2f}" for ratio in (*ratios, memory)))
+
+
+def large_model():
     (_, plain), (_, watched) = (measure(variant, ["large", "--steps", "3"]) for variant in ("plain", "graphcheck"))
     print(f"\nlarge: peak memory {watched / plain:.2f} times plain's {plain:.0f} MB")
 
@@ -100,8 +105,12 @@ def later_phases(rounds):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    rounds = parser.parse_args().rounds
-    per_step(rounds)
+    parser.add_argument("--device", default="cpu", help="on any other, only the cost of a step is measured")
+    options = parser.parse_args()
+    per_step(rounds := options.rounds, options.device)
+    if options.device != "cpu":
+        sys.exit()
+    large_model()
     for steps in (2_000, 20_000):
         print("{:,} steps: script {:.1f} MB, parent {:.1f} MB, on disk {:.3f} MB".format(steps, *long_run(steps)))
     start_up(rounds)

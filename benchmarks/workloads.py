@@ -87,6 +87,11 @@ def large(_: int) -> Step:
     return lambda: update(optimizer, wide(few).mean() + narrow(many).mean())
 
 
+def device_clock() -> float:
+    torch.cuda.synchronize()
+    return time.perf_counter()
+
+
 WORKLOADS = {workload.__name__: workload for workload in (mlp, tiny, gru, convgan, transformer, large)}
 
 if __name__ == "__main__":
@@ -95,15 +100,20 @@ if __name__ == "__main__":
     parser.add_argument("--anomaly", action="store_true")
     parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--size", type=int, default=50)
+    parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
 
     torch.set_num_threads(1)
     torch.manual_seed(0)
     torch.set_anomaly_enabled(options.anomaly, True)
+    clock = time.process_time
+    if options.device != "cpu":
+        torch.set_default_device(options.device)
+        clock = device_clock
     step = WORKLOADS[options.name](options.size)
     seconds = []
     for _ in range(options.steps):
-        start = time.process_time()
+        start = clock()
         step()
-        seconds.append(time.process_time() - start)
+        seconds.append(clock() - start)
     print(statistics.median(seconds), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)

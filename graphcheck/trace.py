@@ -219,7 +219,7 @@ class Graph(NamedTuple):
 # Events. `clock` counts the backward calls and steps begun so far.
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Backward:
     """`backward()` or `autograd.grad()` begins. Those that it makes itself, as checkpoints do, are part of it."""
 
@@ -229,7 +229,7 @@ class Backward:
     retains: bool
     creates_graph: bool
     inputs: Leaves | None  # None where the call has no `inputs`
-    loss_is_finite: bool
+    loss_is_finite: bool  # as far as is known: a `NonFiniteLoss` may correct it
     first_non_finite: FirstNonFinite | None  # only when asked for
     loss: LossParts | None  # None past a limit of distinct graphs
     is_scaled: bool  # by a GradScaler
@@ -244,6 +244,13 @@ class Backward:
     forwarded: Leaves  # parameters that ran forward since the last backward or step
     off_graph: dict[Site, Leaves]  # since the last backward, where parameters were read or written outside any graph
     scopes: tuple[Scope, ...]  # one for each of site.frames; empty past a limit of sites
+
+
+@dataclass(frozen=True)
+class NonFiniteLoss:
+    """A gradient has turned out to be NaN or infinite, and so has the loss of this earlier backward."""
+
+    backward: Backward
 
 
 @dataclass(frozen=True)
@@ -674,6 +681,7 @@ Event: TypeAlias = (
     | TermSizes
     | RollCall
     | Deposit
+    | NonFiniteLoss
     | BackwardEnd
     | GradientAccess
     | NewOptimizer

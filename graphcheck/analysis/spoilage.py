@@ -4,7 +4,18 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from graphcheck.trace import Backward, BackwardEnd, Deposit, Event, GradientAccess, Leaf, Leaves, Site, Step
+from graphcheck.trace import (
+    Backward,
+    BackwardEnd,
+    Deposit,
+    Event,
+    GradientAccess,
+    Leaf,
+    Leaves,
+    NonFiniteLoss,
+    Site,
+    Step,
+)
 
 # GradScaler halves its scale at each overflow, so by then no scale that float16 could need is left.
 _HOPELESS_OVERFLOWS = 32
@@ -56,10 +67,9 @@ class Spoilage:
             case Deposit(backward, leaves):
                 self._of(backward).leaves.update(leaf for leaf in leaves if leaf.is_parameter)
             case BackwardEnd(backward, non_finite=origins) if origins or not backward.loss_is_finite:
-                pending = self._of(backward)
-                pending.origins = pending.origins or origins
-                if not backward.accumulates:  # the program may assign what `autograd.grad` has given it
-                    pending.leaves |= backward.reaches if not backward.loss_is_finite else origins.keys()
+                self._went_wrong(backward, origins)
+            case NonFiniteLoss(backward):
+                self._went_wrong(backward, {})
             case GradientAccess("clear", in_step=False):  # L-BFGS clears between the evaluations of one step
                 self._clear(event)
             case GradientAccess("assign" | "edit"):
@@ -70,6 +80,12 @@ class Spoilage:
                     self._first = self._explain(event)
                 self._overflows = 0
                 self._forget(event.optimizer.parameters, taken_too=True)
+
+    def _went_wrong(self, backward: Backward, origins: dict[Leaf, tuple[str, Site | None]]) -> None:
+        pending = self._of(backward)
+        pending.origins = pending.origins or origins
+        if not backward.accumulates:  # the program may assign what `autograd.grad` has given it
+            pending.leaves |= backward.reaches if not backward.loss_is_finite else origins.keys()
 
     def _of(self, backward: Backward) -> _Pending:
         pending = self._pending.get(backward.site) or self._pending.setdefault(backward.site, _Pending(backward))

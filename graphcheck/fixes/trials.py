@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import base64
 import os
-import shutil
 import pickle
+import shutil
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor

@@ -42,6 +42,7 @@ from graphcheck.record.trackers.graph_copy import GraphCopier
 from graphcheck.record.trackers.graph_growth import GraphGrowth
 from graphcheck.record.trackers.graph_reuse import GraphReuse
 from graphcheck.record.trackers.inplace_layers import InplaceLayers
+from graphcheck.record.trackers.loss_values import LossValues
 from graphcheck.record.trackers.names import NameFinder
 from graphcheck.record.trackers.non_finite_values import NonFiniteValues
 from graphcheck.record.trackers.origins import Origins
@@ -75,7 +76,8 @@ class _Recorder:
         names = NameFinder(tensors, optimizers)
         growth = GraphGrowth(context, sink, tensors, optimizers, index, names)
         dependencies = Dependencies(context, tensors, growth)
-        gradients = Gradients(context, sink, tensors)
+        loss_values = LossValues(sink)
+        gradients = Gradients(context, sink, tensors, loss_values)
         shared_memory = SharedMemory(context, index)
         saves = Saves(context, sink, index, shared_memory)
         recomputation = Recomputation(context, saves)
@@ -90,7 +92,7 @@ class _Recorder:
         non_finite_values = NonFiniteValues(tensors, names)
         weight_writes = WeightWrites(sink, tensors, names)
         stalls = Stalls(tensors, optimizers)
-        backwards = Backwards(context, tensors, names, dependencies, terms, non_finite_values)
+        backwards = Backwards(context, tensors, names, dependencies, terms, non_finite_values, loss_values)
         stale_reads = StaleReads(tensors, names, dependencies)
         graph_copier = GraphCopier(sink, tensors)
         unoptimized = Unoptimized(sink, tensors, optimizers, names)

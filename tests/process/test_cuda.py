@@ -1,5 +1,6 @@
 """On a GPU the engine runs backward on threads of its own, which have no user stack and none of our thread state."""
 
+import re
 import threading
 
 import pytest
@@ -8,8 +9,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import graphcheck
+from graphcheck.report.json import document
+from tests import cases
+from tests.support import execute, observe_here
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+HAS_DEVICE = torch.cuda.device_count() > 0
+pytestmark = pytest.mark.skipif(not HAS_DEVICE, reason="needs a CUDA device")
 
 
 def gan(run_critic, **options):
@@ -59,3 +64,70 @@ def test_nothing_is_remapped(project, graphcheck_run):
     project("x = torch.ones(2, device='cuda', requires_grad=True); assert x.is_cuda; x.exp().sum().backward()")
     ran = graphcheck_run("train.py")
     assert ran.status == 0 and "ran on the CPU" not in ran.err
+
+
+def test_a_backward_does_not_wait_for_the_device():
+    net, x = nn.Linear(4, 1).cuda(), torch.randn(3, 4, device="cuda")
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+    with graphcheck.watch():
+        for mode in ("default", "error"):
+            optimizer.zero_grad()
+            torch.cuda.set_sync_debug_mode(mode)
+            try:
+                net(x).square().mean().backward()
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+            optimizer.step()
+
+
+def test_a_whole_step_can_be_captured_in_a_graph(project, graphcheck_run):
+    project("""
+        net, x = nn.Sequential(nn.Linear(4, 4), nn.Dropout(), nn.Linear(4, 1)).cuda(), torch.randn(3, 4, device="cuda")
+        optimizer = torch.optim.Adam(net.parameters(), capturable=True)
+        def step():
+            optimizer.zero_grad(); net(x).square().mean().backward(); optimizer.step()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            step(); step()
+        torch.cuda.synchronize()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            step()
+        before = net[2].bias.clone()
+        graph.replay()
+        assert not torch.equal(before, net[2].bias)
+    """)
+    ran = graphcheck_run("train.py")
+    assert ran.status == 0 and "its replays are not seen" in ran.err, ran.err
+
+
+def test_data_parallel_has_the_line_of_its_caller(project, graphcheck_run):
+    project("""
+        net = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1)).cuda()
+        optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+        loss = sum(nn.parallel.parallel_apply([net, net], [torch.ones(2, 4).cuda()] * 2)).sum()
+        loss.backward(retain_graph=True); optimizer.step(); loss.backward()
+    """)
+    (finding,) = graphcheck_run("train.py").json["findings"]
+    assert finding["tensors"][0]["saved_at"] == {"file": "train.py", "line": 5}
+
+
+def test_no_weights_leaves_the_device_alone(project, graphcheck_run):
+    project("nn.Linear(2, 2).cuda()(torch.ones(2).cuda()).sum().backward(); assert not torch.cuda.is_initialized()")
+    assert graphcheck_run("--no-weights", "train.py").status == 0
+
+
+@cases.each([case for case in cases.without_jumps() if not cases.needs_own_process(case)] if HAS_DEVICE else [])
+def test_a_fixture_on_the_device(case, project):
+    """One that cannot run there as it is, as it shares memory with NumPy, say, is skipped."""
+    path = project(case.source, prelude="")
+    with torch.device("cuda"):
+        observed = observe_here(path, steps=6, on_main_thread=True)
+        torch.set_grad_enabled(True)
+        torch.set_anomaly_enabled(False)
+        error = (observed.error or "").partition("\n")[0]
+        if re.search("(?i)cuda|device", error) and error in (execute(path)[1] or ""):
+            pytest.skip(error)
+    report = document(observed.result)
+    assert report["backwards"] or report["findings"], observed.error
+    assert not case.alarms(report)
+    assert case.is_clean or case.hits(report), observed.text

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from graphcheck.record.hooks.function_mode import FunctionMode
-from graphcheck.record.readers import stacks
+from graphcheck.record.readers import stacks, values
 from graphcheck.record.state.context import Context, RunningBackward
 from graphcheck.record.state.graph import roots_of
 from graphcheck.record.state.op import NO_CUTS, Cuts, Mask
@@ -122,7 +122,11 @@ class BackwardHook:
             self._gradients.sweep(self._gradients.holding, measure=~self._gradients.unstepped)
             backward = self._backwards.describe(outputs, roots, loss, wanted, accumulates, retains, creates_graph)
             self._sink.emit(backward)
-            if context.measures_terms and accumulates:
+            if values.is_capturing():
+                self._sink.remark(
+                    "a CUDA graph was checked as it was captured, without values; its replays are not seen"
+                )
+            elif context.measures_terms and accumulates:
                 self._meter.measure(backward, outputs, seeds)
             context.running.append(run := RunningBackward(backward, loss.upstream))
             run.reused = self._reuse.reused(backward.site, roots)

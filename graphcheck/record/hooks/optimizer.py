@@ -203,7 +203,7 @@ class OptimizerHooks:
             rate=max((group["lr"] for group in groups), default=None),
             is_warming_up=any(map(_is_warming_up, groups)),
             rounding=self._stalls.rounding(step.samples) if step.samples else None,
-            skipped=isinstance(overflow, torch.Tensor) and bool(overflow.any()),
+            skipped=isinstance(overflow, torch.Tensor) and not values.is_capturing() and bool(overflow.any()),
         )
 
     def _note_first_step(self, optimizer: torch.optim.Optimizer, tracked: TrackedOptimizer) -> None:

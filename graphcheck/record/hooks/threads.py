@@ -14,6 +14,7 @@ from graphcheck.errors import text_of
 from graphcheck.record.hooks.function_mode import FunctionMode
 from graphcheck.record.hooks.other_hooks import OtherHooks
 from graphcheck.record.hooks.saved_tensors import SavedTensorHooks
+from graphcheck.record.readers import stacks
 from graphcheck.record.signals import uninterruptible
 from graphcheck.record.state.context import Context
 from graphcheck.record.state.sink import Sink
@@ -33,12 +34,25 @@ class Threads:
 
     def install(self, undo: ExitStack) -> None:
         bootstrap = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
+        launch = threading.Thread.start
+        starts: dict[int, stacks.ThreadStart | None] = {}
+
+        @wraps(launch)
+        def start(thread: threading.Thread) -> None:
+            starts[id(thread)] = stacks.thread_start()
+            launch(thread)
 
         @wraps(bootstrap)
         def _bootstrap_inner(thread: threading.Thread) -> None:
-            with self.entered():
-                bootstrap(thread)
+            if found := starts.pop(id(thread), None):
+                stacks.started_at[threading.get_ident()] = found
+            try:
+                with self.entered():
+                    bootstrap(thread)
+            finally:
+                stacks.started_at.pop(threading.get_ident(), None)
 
+        patching.patch(undo, threading.Thread, "start", start)
         patching.patch(undo, threading.Thread, "_bootstrap_inner", _bootstrap_inner)
         show = threading.excepthook
 

@@ -10,8 +10,9 @@ from enum import Enum
 from functools import cache, lru_cache
 from itertools import dropwhile
 from pathlib import PurePath
+from threading import get_ident
 from types import CodeType, FrameType
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 
@@ -33,6 +34,15 @@ class Owner(Enum):
     LIBRARY = "library"
     PLATFORM = "platform"  # Python, torch and graphcheck
 
+
+class ThreadStart(NamedTuple):
+    """Where a thread was started. One that runs no code of the user's has only this line to show."""
+
+    stack: Stack
+    is_for_a_call: bool  # PyTorch has started it for that call, as DataParallel does for each replica
+
+
+started_at: dict[int, ThreadStart] = {}  # by thread
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
@@ -64,6 +74,8 @@ def capture() -> Stack:
         if base >= 0:
             stack.append(base + frame.f_lasti)
         frame = frame.f_back
+    if started_at and (start := started_at.get(get_ident())) and (start.is_for_a_call or not stack):
+        return (*stack, *start.stack)
     return tuple(stack)
 
 
@@ -94,6 +106,13 @@ def caller() -> str:
     while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
         frame = frame.f_back
     return frame.f_code.co_filename
+
+
+def thread_start() -> ThreadStart | None:
+    """None for a thread of one of Python's pools, which will work for other lines too."""
+    file = caller()
+    is_pytorchs = file.startswith(_TORCH)
+    return None if owner(file) is Owner.PLATFORM and not is_pytorchs else ThreadStart(capture(), is_pytorchs)
 
 
 def inside_fsdp() -> bool:

@@ -65,6 +65,11 @@ class Region(NamedTuple):
         return mine.start < theirs.stop and theirs.start < mine.stop
 
 
+def is_capturing() -> bool:
+    """While a CUDA graph is being captured, nothing has values yet, and a wait for the device is an error."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # type: ignore[no-untyped-call]
+
+
 def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
     """The storage of a dense tensor. PyTorch keeps one Python object for each, so identity tells them apart."""
     if internals.has_storage(tensor) and not tensor.is_nested:
@@ -76,6 +81,8 @@ def fingerprint(
     storage: torch.UntypedStorage, region: Region, *, signs_only: bool = False, with_sums: bool = False
 ) -> Fingerprint | None:
     """None where there is nothing to read: meta tensors, wrapper subclasses, and storages that were freed."""
+    if is_capturing():
+        return None
     if state := unknown.STORAGES.get(storage):
         return Fingerprint(state.edition, is_of_writes=True)
     with internals.without_torch_dispatch(), torch.no_grad():
@@ -110,6 +117,8 @@ def checksum(tensor: torch.Tensor) -> int | None:
 
 def magnitudes(tensors: list[torch.Tensor]) -> list[float]:
     """For each tensor: 0 if all of it is zero, NaN if some of it is not finite, and otherwise a positive number."""
+    if is_capturing():
+        return [1.0] * len(tensors)
     if not unknown.STORAGES:
         return _magnitudes(tensors)
     return [_stand_in(state) if (state := unknown.of(tensor)) else _magnitudes([tensor])[0] for tensor in tensors]
@@ -136,6 +145,15 @@ def _magnitudes(tensors: list[torch.Tensor]) -> list[float]:
         return sizes
     found = iter(sizes)
     return [1.0 if tensor is None else next(found) for tensor in plain]
+
+
+def summaries(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """For each, one number that is finite if all of it is. They stay on the device, so nothing waits."""
+    plain = (tensor if _is_ordinary(tensor) else _plain(tensor) for tensor in tensors if not unknown.of(tensor))
+    with internals.without_torch_dispatch(), internals.without_autograd():
+        return [
+            each.abs().amax() if each.dim() else each.clone() for each in plain if each is not None and each.numel()
+        ]
 
 
 def _is_ordinary(tensor: torch.Tensor) -> bool:

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from graphcheck.record.readers import stacks, values
+from graphcheck.record.readers import stacks
 from graphcheck.record.state import sums
 from graphcheck.record.state.context import Context
 from graphcheck.record.state.graph import KEY, walk
 from graphcheck.record.state.op import FROZEN, Mask, Op, union
 from graphcheck.record.state.tensors import TensorTable
 from graphcheck.record.trackers.dependencies import Dependencies
+from graphcheck.record.trackers.loss_values import LossValues, are_finite
 from graphcheck.record.trackers.names import NameFinder
 from graphcheck.record.trackers.non_finite_values import NonFiniteValues
 from graphcheck.record.trackers.terms import LossTerms
-from graphcheck.torch_api import internals
 from graphcheck.torch_api.internals import sequence_number_of
 from graphcheck.trace import Backward, Layer, Scope, Site
 
@@ -36,6 +35,7 @@ class Backwards:
     _dependencies: Dependencies
     _terms: LossTerms
     _non_finite_values: NonFiniteValues
+    _loss_values: LossValues
 
     def __post_init__(self) -> None:
         self._layers: dict[tuple[Site, Mask], tuple[Layer, ...]] = {}
@@ -66,13 +66,14 @@ class Backwards:
             and info.bit & (frozen & ~loss.upstream if tensor.requires_grad else loss.upstream)
         }
         self._context.clock += 1
-        is_finite = _is_finite(outputs)
+        waits_anyway = self._context.locates_non_finite or torch.is_anomaly_enabled()
+        is_finite = not waits_anyway or are_finite(outputs)
         multiples = list(sums.multiples(roots[0])) if len(roots) == 1 else []
         repeats = None
         if multiples and accumulates:
             repeats = multiples[-1].differentiated
             multiples[-1].differentiated = self._context.clock, site
-        return Backward(
+        backward = Backward(
             clock=self._context.clock,
             site=site,
             accumulates=accumulates,
@@ -95,6 +96,9 @@ class Backwards:
             off_graph=self._dependencies.take_off_graph(),
             scopes=self._scopes.get(site, ()),
         )
+        if not waits_anyway:
+            self._loss_values.keep(backward, outputs, loss.upstream & tensors.parameters)
+        return backward
 
     def _layers_at(self, site: Site, parameters: Mask, roots: list[Any]) -> tuple[Layer, ...]:
         """Walks the graph, but only twice for each line and set of parameters: the second may reach into the first."""
@@ -112,11 +116,3 @@ class Backwards:
                 for op in distinct.values()
             )
         return self._layers[site, parameters]
-
-
-def _is_finite(outputs: Any) -> bool:
-    tensors = [output for output in outputs if isinstance(output, torch.Tensor)]
-    if len(tensors) == 1 and type(loss := tensors[0]) is torch.Tensor and loss.is_floating_point() and not loss.dim():
-        with internals.without_torch_dispatch():
-            return loss.is_meta or math.isfinite(loss.item())
-    return not any(map(math.isnan, values.magnitudes(tensors)))

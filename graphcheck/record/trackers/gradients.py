@@ -17,6 +17,7 @@ from graphcheck.record.state.context import Context, RunningBackward, Stamps
 from graphcheck.record.state.op import GRADIENT, Mask, union
 from graphcheck.record.state.sink import Sink
 from graphcheck.record.state.tensors import TensorTable
+from graphcheck.record.trackers.loss_values import LossValues
 from graphcheck.torch_api import internals
 from graphcheck.torch_api.internals import version_of
 from graphcheck.trace import Backward, Deposit, GradientAccess
@@ -34,7 +35,8 @@ os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_i
 class Gradients:
     """Emits `Deposit` and `GradientAccess`. The function mode and the backward and optimizer hooks call it."""
 
-    def __init__(self, context: Context, sink: Sink, tensors: TensorTable) -> None:
+    def __init__(self, context: Context, sink: Sink, tensors: TensorTable, loss_values: LossValues) -> None:
+        self._loss_values = loss_values
         self._context = context
         self._sink = sink
         self._tensors = tensors
@@ -121,6 +123,8 @@ class Gradients:
             return {}
         measured = {bit: gradient for bit, gradient in filled.items() if bit & measure}
         magnitudes = dict(zip(measured, values.magnitudes(list(measured.values())), strict=True))
+        if spoiled := sum(bit for bit, size in magnitudes.items() if math.isnan(size)):
+            self._loss_values.look_behind(spoiled)
         # A fresh gradient of zeros is still there: a loss with a weight of zero has left it, and will leave more.
         zeroed = sum(bit for bit, size in magnitudes.items() if size == 0) & ~self.unstepped
         if empty := self.holding & mask & (~sum(filled) | zeroed):
@@ -158,6 +162,7 @@ class Gradients:
     def stepped(self, mask: Mask) -> None:
         self.unstepped &= ~(mask | self.lenders_of(mask))
         self.since_any_step = 0
+        self._loss_values.stepped(mask)
 
     def _forget(self, bit: Mask) -> None:
         self.holding &= ~bit
@@ -185,7 +190,10 @@ class Gradients:
         # A gradient that is cleared before any step may have overflowed, which is a good reason to drop it.
         if unused := mask & self.since_any_step & self.holding:
             gradients = list(self._gradients(unused).values())
-            self._cleared_non_finite |= any(map(math.isnan, values.magnitudes(gradients)))
+            if any(map(math.isnan, values.magnitudes(gradients))):
+                self._loss_values.look_behind(unused)
+                self._cleared_non_finite = True
+        self._loss_values.forget(mask)
         self._note("clear", stack, mask)
 
     def _note(self, action: Action, stack: Stack | None, mask: Mask) -> None:

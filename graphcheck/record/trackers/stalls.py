@@ -77,7 +77,7 @@ class Stalls:
         """Other optimizers than PyTorch's may carry over what is rounded away, or round at random."""
         if tracked.steps >= _LOOKS and tracked.steps.bit_count() > 1:
             return []
-        if not type(optimizer).__module__.startswith("torch.optim."):
+        if not type(optimizer).__module__.startswith("torch.optim.") or values.is_capturing():
             return []
         halves = [p for p in parameters if p.dtype in (torch.float16, torch.bfloat16) and _can_sample(p)]
         with internals.without_torch_dispatch():

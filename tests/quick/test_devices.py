@@ -1,0 +1,85 @@
+"""What a GPU needs of the recorder, as far as a CPU can show it. `tests/process/test_cuda.py` has the rest."""
+
+import pytest
+import torch
+from torch import nn
+
+import graphcheck
+from tests.support import observe_here
+
+SET_UP = """
+    net = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 1))
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+"""
+
+
+def reads_of_values(work):
+    """How often the host asked for a number, which on a GPU is a wait."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        work()
+    return sum(event.name == "aten::_local_scalar_dense" for event in profile.events())
+
+
+@pytest.fixture
+def net():
+    return nn.Sequential(nn.Linear(4, 4), nn.ReLU(inplace=True), nn.Linear(4, 1))
+
+
+def test_a_backward_reads_no_value(net):
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+
+    def accumulate():
+        optimizer.zero_grad()
+        for _ in range(3):
+            net(torch.randn(5, 4)).square().mean().backward()
+
+    with graphcheck.watch():
+        accumulate()
+        assert reads_of_values(optimizer.step) > 0
+        assert reads_of_values(accumulate) == 0
+
+
+def test_nothing_is_read_while_a_graph_is_captured(net, monkeypatch):
+    optimizer = torch.optim.SGD(net.bfloat16().parameters(), lr=0.1)
+
+    def step():
+        with monkeypatch.context() as patched:
+            patched.setattr(torch.cuda, "is_initialized", lambda: True)
+            patched.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+            net(torch.randn(5, 4).bfloat16()).square().mean().backward(retain_graph=True)
+            optimizer.step()
+
+    with graphcheck.watch(select=["non-finite-loss", "no-update"]) as report:
+        assert reads_of_values(step) == 0
+    assert report.findings == [] and "its replays are not seen" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("loss", "rule"),
+    [("net(x * float('nan' if part == 1 else 1))", "non-finite-loss"), ("(net(x) * 0).sqrt()", "non-finite-gradient")],
+)
+def test_a_loss_that_is_read_late_still_decides_the_rule(loss, rule, project):
+    source = f"""{SET_UP}
+    x = torch.ones(4)
+    for part in range(3):
+        {loss}.sum().backward()  # use
+    optimizer.step()
+    """
+    observed = observe_here(project(source), locate=False)
+    assert observed.only(rule).use.line == observed.marked("use")
+
+
+def test_a_replica_on_a_thread_of_its_own_has_the_line_of_its_caller(check):
+    observed = check(f"""{SET_UP}
+    import threading
+    outputs = []
+    net.register_forward_hook(lambda module, given, output: outputs.append(output))
+    replica = threading.Thread(target=net, args=[torch.ones(4)])
+    replica.start()  # forward
+    replica.join()
+    outputs[0].backward(retain_graph=True)
+    optimizer.step()
+    outputs[0].backward()
+    """)
+    assert observed.only("step-before-backward").tensors[0].saved_at.line == observed.marked("forward")
+    assert "<unknown>" not in observed.text
