@@ -47,6 +47,10 @@ test-gpu:
 	$(PYTHON) -m pytest -q -rs tests/process/test_cuda.py; status=$$?; \
 	$(PYTHON) -m benchmarks.cost --device cuda --rounds 1 && exit $$status
 
+# Needs Debian's wine and wine64.
+test-windows:
+	scripts/wine.sh -m pytest -p no:cacheprovider --confcutdir tests/portable tests/portable
+
 # The framework cases run only in `test`.
 test-torch-versions: test-torch-oldest test test-torch-newest
 

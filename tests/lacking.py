@@ -17,7 +17,8 @@ LACKS = {
         r"dynamo_first_met|a compiled transform|\[cond\]|compile_is_switched_off",
     ),
     "get_total_norm": (not hasattr(torch.nn.utils, "get_total_norm"), r"car_mask_mixed_precision"),
-    "torch.jit.trace": (not hasattr(torch.jit, "trace"), r"ok_jit_script_cell"),
+    "TorchScript": (not hasattr(torch.jit, "script"), r"ok_jit_script_cell|torch\.jit\.|can_be_scripted"),
+    "nvtx that needs a device": (torch.version.cuda is not None, r"nvtx"),
     "collectives that modes see": (
         not internals.COLLECTIVES_REACH_MODES,
         r"unsynced-gradient|for one DDP forward|two_ranks",

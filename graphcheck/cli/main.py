@@ -23,8 +23,6 @@ class _Group(click.Group):
     def invoke(self, context: click.Context) -> Any:
         """Status 1 means a finding, so no failure of ours may end with it, as Python's default would."""
         try:
-            if sys.platform == "win32" and {"run", "fix", "monitor"} & set(sys.argv[1:2]):
-                raise GraphcheckError("this command needs Linux or macOS; on Windows, use WSL or graphcheck.watch()")
             for name in ("SIGTERM", "SIGHUP"):  # a cancelled CI job, or a closed terminal, ends it as Ctrl-C does
                 if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
                     signal.signal(getattr(signal, name), signal.default_int_handler)

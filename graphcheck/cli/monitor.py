@@ -22,6 +22,7 @@ def monitor(**options: Any) -> None:
     from graphcheck.cli.request import Job
     from graphcheck.fixes.suggestions import suggest
     from graphcheck.report.bulletin import Bulletin
+    from graphcheck.runner import interpreter
     from graphcheck.runner.real_run import real_run
     from graphcheck.runner.settings import Settings
 
@@ -44,4 +45,5 @@ def monitor(**options: Any) -> None:
                 failures.add(str(error))
                 say(f"a report failed, and the training goes on: {error}")
 
-    real_run(job.target.command, Settings(steps=None, select=sorted(job.selection.select or ()) or None), report)
+    path = interpreter.path_for(job.target.python) if job.python else None
+    real_run(job.target.command, path, Settings(steps=None, select=sorted(job.selection.select or ()) or None), report)

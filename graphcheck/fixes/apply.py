@@ -60,7 +60,8 @@ def _draft(target: Path, content: bytes, cleanup: ExitStack) -> Path:
         stream.write(content)
         stream.flush()
         os.fsync(descriptor)
-    with suppress(PermissionError):
-        os.chown(draft, status.st_uid, status.st_gid)
+    if hasattr(os, "chown"):
+        with suppress(PermissionError):
+            os.chown(draft, status.st_uid, status.st_gid)
     shutil.copymode(target, draft)
     return draft

@@ -173,6 +173,6 @@ class Sources:
         """A unified diff, for `patch -p0`."""
         lines: list[str] = []
         for path, file in self.edited.items():
-            name = files.shown_path(path)
+            name = files.shown_path(path).replace(os.sep, "/")
             lines += difflib.unified_diff(self.originals[path].lines, file.lines, name, name)
         return "".join(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines)

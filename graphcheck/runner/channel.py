@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import _io
 import os
-import posix
-from contextlib import suppress
 from pathlib import Path
 
+from graphcheck.runner import system
 from graphcheck.runner.environment import DRY_RUN
 
 
 class Channel:
     """A folder in which each process keeps its messages, named `<pid>.<kind>`.
 
-    It is reached through `posix` and `_io`, because in the script's processes `os` and `open` are redirected.
+    It is reached through `system` and `_io`, because in the script's processes `os` and `open` are redirected.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -30,29 +29,20 @@ class Channel:
         return cls(Path(folder)) if folder else None
 
     def create(self) -> None:
-        posix.mkdir(self.folder)
-        posix.mkfifo(self.folder / "lifeline")
-
-    def hold_lifeline(self) -> int:
-        """The run is looked after for as long as some process keeps this descriptor open."""
-        return posix.open(self.folder / "lifeline", os.O_RDWR)
-
-    def wait_until_abandoned(self) -> None:
-        with suppress(FileNotFoundError):
-            lifeline = posix.open(self.folder / "lifeline", os.O_RDONLY | os.O_NONBLOCK)
-            posix.set_blocking(lifeline, True)
-            posix.read(lifeline, 1)
+        system.files.mkdir(self.folder)
+        system.make_lifeline(self.folder)
 
     def write(self, name: str, content: bytes) -> None:
         """The file appears whole or not at all."""
         draft = self.folder / f"{name}.draft"
         with _io.open(draft, "wb") as file:
             file.write(content)
-        posix.replace(draft, self.folder / name)
+        system.files.replace(draft, self.folder / name)
 
     def read(self, name: str) -> bytes:
-        with _io.open(self.folder / name, "rb") as file:
-            return file.read()
+        with system.patiently(lambda: _io.open(self.folder / name, "rb")) as file:
+            content: bytes = file.read()
+            return content
 
     def send(self, kind: str, content: bytes = b"") -> None:
         """Replaces this process's earlier message of that kind."""
@@ -63,7 +53,7 @@ class Channel:
             file.write(content)
 
     def senders(self, kind: str) -> set[int]:
-        return {int(name.partition(".")[0]) for name in posix.listdir(self.folder) if name.endswith(f".{kind}")}
+        return {int(name.partition(".")[0]) for name in system.files.listdir(self.folder) if name.endswith(f".{kind}")}
 
     def received(self, kind: str) -> list[bytes]:
         return [self.read(f"{pid}.{kind}") for pid in sorted(self.senders(kind))]

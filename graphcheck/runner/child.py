@@ -6,7 +6,6 @@ import _thread
 import importlib
 import io
 import os
-import signal
 import sys
 import time
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from contextlib import suppress
 from types import ModuleType
 from typing import TYPE_CHECKING, NoReturn
 
-from graphcheck.runner import compilation, tracebacks
+from graphcheck.runner import compilation, system, tracebacks
 from graphcheck.runner.channel import Channel
 from graphcheck.runner.imports import when_imported
 from graphcheck.runner.protection import lifecycle as protection
@@ -35,7 +34,7 @@ def start() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # the process will be killed, with no chance to flush
     tracebacks.install(channel)
-    _thread.start_new_thread(_die_if_abandoned, (channel,))
+    _thread.start_new_thread(system.die_without_lifeline, (channel.folder,))
 
     def adapt(torch: ModuleType) -> None:
         from graphcheck.runner import cpu_fallback
@@ -109,9 +108,3 @@ def park(channel: Channel) -> NoReturn:
     while True:
         with suppress(BaseException):
             time.sleep(60)
-
-
-def _die_if_abandoned(channel: Channel) -> None:
-    """For when graphcheck and its keeper have both been killed."""
-    channel.wait_until_abandoned()
-    os.killpg(0, signal.SIGKILL)

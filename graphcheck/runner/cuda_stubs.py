@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from graphcheck.patching import replace_function
+from graphcheck.runner import system
 
 _DO_NOTHING = (
     "ipc_collect",
@@ -112,7 +113,7 @@ def install(on_use: Callable[[], None]) -> None:
         "get_device_properties": _properties,
         "get_rng_state": torch.get_rng_state,
         "initial_seed": torch.initial_seed,
-        "mem_get_info": lambda: (_memory(), _memory()),
+        "mem_get_info": lambda: (system.memory(), system.memory()),
         "memory_summary": lambda: "",
     }
     for name, answer in answers.items():
@@ -124,10 +125,8 @@ def install(on_use: Callable[[], None]) -> None:
     torch.cuda.device.__init__ = select_no_device  # type: ignore[method-assign]
 
 
-def _memory() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-
-
 def _properties() -> SimpleNamespace:
     # Capability 8.0 is the first with bfloat16, which scripts test for and the CPU has.
-    return SimpleNamespace(name="CPU", major=8, minor=0, total_memory=_memory(), multi_processor_count=os.cpu_count())
+    return SimpleNamespace(
+        name="CPU", major=8, minor=0, total_memory=system.memory(), multi_processor_count=os.cpu_count()
+    )

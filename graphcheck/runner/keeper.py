@@ -11,11 +11,11 @@ import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from graphcheck.errors import GraphcheckError
-from graphcheck.runner import scratch
+from graphcheck.runner import scratch, system
 from graphcheck.runner.channel import Channel
 from graphcheck.runner.helper_command import helper_command
 
@@ -29,21 +29,22 @@ class Keeper:
         import psutil
 
         self._process = subprocess.Popen(
-            [*helper_command(__name__, psutil), tempfile.gettempdir()],
+            [*helper_command(__name__, psutil), system.scratch_parent(tempfile.gettempdir())],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
-            start_new_session=True,  # out of reach of a signal to our process group
+            **system.APART,
         )
         assert self._process.stdout is not None
         with self._process.stdout as answer:
-            name = os.fsdecode(answer.read())
+            name = os.fsdecode(bytes.fromhex(answer.readline().decode()))
         if not name:
             self._process.wait()
             raise GraphcheckError(f"cannot make a scratch folder in {tempfile.gettempdir()}; set TMPDIR to another")
         self.scratch = Path(name)
         self.channel = Channel.inside(self.scratch)
-        self._lifeline = self.channel.hold_lifeline()
+        self._holding = ExitStack()
+        system.hold_lifeline(self.channel.folder, self._holding)
         return self
 
     def tree_started(self, leader: int) -> None:
@@ -54,11 +55,11 @@ class Keeper:
 
     def _tell(self, word: bytes) -> None:
         assert self._process.stdin is not None
-        with suppress(BrokenPipeError):
+        with suppress(OSError):
             self._process.stdin.write(word + b"\n")
 
     def __exit__(self, *exception: object) -> None:
-        os.close(self._lifeline)
+        self._holding.close()
         assert self._process.stdin is not None
         self._process.stdin.close()
         if self._process.wait():  # it was killed itself
@@ -66,15 +67,15 @@ class Keeper:
 
 
 def main(temporary_folder: str) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for number in system.STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     folder = os.path.realpath(tempfile.mkdtemp(prefix="gc-", dir=temporary_folder))
     try:
         channel = Channel.inside(Path(folder))
         channel.create()
-        channel.hold_lifeline()
-        with suppress(BrokenPipeError), open(1, "wb") as answer:
-            answer.write(os.fsencode(folder))
+        system.hold_lifeline(channel.folder, ExitStack())
+        with suppress(OSError), open(1, "wb") as answer:
+            answer.write(os.fsencode(folder).hex().encode() + b"\n")
         told = sys.stdin.buffer.read().split()
         if _TREE_HAS_ENDED not in told:
             from graphcheck.runner import process_tree  # psutil is slow to import, and seldom needed here

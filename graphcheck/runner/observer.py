@@ -116,7 +116,8 @@ class Observer:
         )
         self._recording.__enter__()
         atexit.register(self._end)
-        os.register_at_fork(after_in_child=self._reset)
+        if hasattr(os, "fork"):
+            os.register_at_fork(after_in_child=self._reset)
 
     def _end(self) -> None:
         self._recording.__exit__(None, None, None)

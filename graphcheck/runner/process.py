@@ -16,7 +16,7 @@ from typing import IO, Literal
 
 import psutil
 
-from graphcheck.runner import interpreter, process_tree
+from graphcheck.runner import interpreter, process_tree, system
 from graphcheck.runner.channel import Channel
 from graphcheck.runner.environment import DRY_RUN
 from graphcheck.runner.keeper import Keeper
@@ -92,10 +92,7 @@ def _start(launch: Launch, scratch: Path, channel: Channel) -> subprocess.Popen[
         )
         command = protection.command(command)
     stdin = subprocess.DEVNULL if launch.output else None
-    # In a session of its own it can still read the terminal, but Ctrl-C comes to us and not to its handlers.
-    return subprocess.Popen(
-        command, env=environment, stdin=stdin, stdout=launch.output, stderr=launch.output, start_new_session=True
-    )
+    return system.start_tree(command, env=environment, stdin=stdin, stdout=launch.output, stderr=launch.output)
 
 
 def _wait(
@@ -126,7 +123,7 @@ def _interruptions() -> Iterator[threading.Event]:
     is_main = threading.current_thread() is threading.main_thread()
     previous = {
         number: signal.signal(number, lambda *_: interrupted.set())
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+        for number in system.STOP_SIGNALS
         if is_main and signal.getsignal(number) != signal.SIG_IGN
     }
     try:

@@ -9,6 +9,7 @@ from contextlib import suppress
 
 import psutil
 
+from graphcheck.runner import system
 from graphcheck.runner.channel import Channel
 from graphcheck.runner.environment import DRY_RUN
 
@@ -19,6 +20,8 @@ _SECONDS_FOR_JANITORS = 5
 
 def end(leader: int | None, channel: Channel) -> None:
     """Suspend all before killing any, so that no process sees another die and runs its handlers."""
+    if system.end_tree(leader):
+        return
     victims: set[psutil.Process] = set()
     janitors: set[psutil.Process] = set()
     while found := set(_members(leader, str(channel.folder))) - victims - janitors:

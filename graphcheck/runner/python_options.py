@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Sequence
 
-_PYTHON = r"python[\d.]*t?"
+_PYTHON = r"(?i)python[\d.]*[tw]?(\.exe)?"
 _SKIPS_SITECUSTOMIZE = r"-[bBdiOPqsuv]*[IES][a-zA-Z]*"
 
 

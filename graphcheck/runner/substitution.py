@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable
 from types import CodeType
 from typing import Any
 
+from graphcheck.runner import system
 from graphcheck.source import positions
 
 _RUN_SCRIPT = (
@@ -40,7 +41,7 @@ class Substitution:
         if os.path.realpath(sys.argv[0]) in self._paths:
             # The interpreter reads its main script in C, out of our reach. runpy does not.
             interpreter = [word for word in sys.orig_argv[1 : -len(sys.argv)] if word != "--"]
-            os.execv(sys.executable, [sys.executable, *interpreter, "-c", _RUN_SCRIPT, *sys.argv])
+            system.become([sys.executable, *interpreter, "-c", _RUN_SCRIPT, *sys.argv])
         loader = importlib.machinery.SourceFileLoader
         get_code = loader.get_code
 

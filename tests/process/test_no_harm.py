@@ -121,7 +121,7 @@ def test_an_exception_from_a_signal_handler_reaches_the_script(check, base):
     observed = check(
         TRAINING + SIGNALS.format(base=base, install="signal.signal(signal.SIGVTALRM, handler)"), on_main_thread=True
     )
-    assert observed.printed == "150 150 True None\n"
+    assert observed.printed == "150 150 True None\n", observed.error
     # And we still see everything afterwards.
     assert [f.blame.line for f in observed.findings if f.rule == "inplace-overwrite"] == [observed.marked("blame")]
 

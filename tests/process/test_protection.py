@@ -305,8 +305,9 @@ def test_torch_reads_back_what_it_wrote(project, kernel):
             for name in "last.pt", "modèle.pt":
                 torch.save(weights, name)
                 assert torch.load(name).equal(weights) and torch.load(name, mmap=True).equal(weights)
-            torch.jit.script(torch.nn.ReLU()).save("notes.txt")
-            assert torch.jit.load("notes.txt")(-weights).sum() == 0
+            if hasattr(torch.jit, "script"):
+                torch.jit.script(torch.nn.ReLU()).save("notes.txt")
+                assert torch.jit.load("notes.txt")(-weights).sum() == 0
             torch.from_file("data/a.txt", shared=True, size=4, dtype=torch.uint8).fill_(ord("x"))
             assert open("data/a.txt").read().startswith("xxxx")
 

@@ -1,10 +1,12 @@
-"""What a GPU needs of the recorder, as far as a CPU can show it. `tests/process/test_cuda.py` has the rest."""
+"""What GPUs and macOS need, as far as this machine can show it. `tests/process/test_cuda.py` has the rest."""
 
 import pytest
 import torch
 from torch import nn
 
 import graphcheck
+from graphcheck.record.readers.nodes import needed_for
+from graphcheck.runner.system import macos
 from tests.support import observe_here
 
 SET_UP = """
@@ -83,3 +85,16 @@ def test_a_replica_on_a_thread_of_its_own_has_the_line_of_its_caller(check):
     """)
     assert observed.only("step-before-backward").tensors[0].saved_at.line == observed.marked("forward")
     assert "<unknown>" not in observed.text
+
+
+@pytest.mark.parametrize(
+    "node", ["MiopenBatchNormBackward0", "FusedRmsNormBackward0", "LinearBackward0", "MpsConvolutionBackward0"]
+)
+def test_the_nodes_of_other_devices_are_known_by_slots_that_they_have(node):
+    kind = getattr(torch._C._functions, node, None) or pytest.skip("this torch has no such node")
+    assert hasattr(kind, "_raw_saved_weight") and needed_for()[node]["weight"] == [0]
+
+
+def test_on_macos_a_loaders_socket_fits_into_the_scratch_folder():
+    usual = "/private/var/folders/zz/zyxvpxvq6csfxvn_n0000000000000/T"
+    assert (macos.scratch_parent(usual), macos.scratch_parent("/Volumes/fast")) == ("/tmp", "/Volumes/fast")

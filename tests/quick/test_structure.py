@@ -12,6 +12,7 @@ TREES = {path.relative_to(PACKAGE): ast.parse(path.read_text(encoding="utf-8")) 
 CLASSES = [node for tree in TREES.values() for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
 # Of Python itself, and of other libraries than torch.
 OTHER_PRIVATE_NAMES = {"_bootstrap_inner", "_execute_child", "_exit", "_getframe", "_optimizer"}
+OTHER_PRIVATE_NAMES |= {"_getfinalpathname", "_getfullpathname"}
 OTHER_PRIVATE_NAMES |= {"_asdict", "_fields", "_replace"}  # of named tuples
 OTHER_PRIVATE_NAMES |= {"_FitLoop", "_TrainingEpochLoop", "_batches_that_stepped"}  # Lightning
 OTHER_PRIVATE_NAMES |= {"_from_config", "_attn_implementation"}  # Transformers

@@ -45,7 +45,7 @@ class ThreadStart(NamedTuple):
 started_at: dict[int, ThreadStart] = {}  # by thread
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep  # on Windows, sysconfig spells it in another case
 _SCRIPTS = sysconfig.get_path("scripts")
 
 _codes: list[CodeType] = []  # holding them keeps their ids from being reused

@@ -29,7 +29,8 @@ _EDITING = ("add", "sub", "lerp", "setitem")
 _RESCALING = ("mul", "div")
 
 _lock = threading.RLock()
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+if hasattr(os, "fork"):
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 class Gradients:

@@ -6,13 +6,14 @@ import _io
 import functools
 import json
 import os
-import posix
 import shlex
+import traceback
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+from graphcheck.runner import system
 from graphcheck.runner.imports import when_imported
 from graphcheck.runner.protection.patches import Patch
 from graphcheck.runner.protection.redirection import Redirection
@@ -46,6 +47,8 @@ def install(redirection: Redirection, log: str, variable: str) -> None:
             file.write(json.dumps(command).encode() + b"\n")
 
     def note(command: Any, environment: Mapping[Any, Any] | None = None, directory: Any = None) -> Command | None:
+        if any(frame.f_globals.get("__name__") == "platform" for frame, _ in traceback.walk_stack(None)):
+            return None  # Python asks the system for its version
         is_line = isinstance(command, str | bytes | os.PathLike)
         words = [os.fsdecode(word) for word in ([command] if is_line else command)]
         line = (words[0] if is_line else shlex.join(words)).strip()
@@ -58,20 +61,20 @@ def install(redirection: Redirection, log: str, variable: str) -> None:
         write(noted)
         return noted
 
-    def system(command: Any) -> int:
+    def run_line(command: Any) -> int:
         if are_off():
             return 0
         noted = note(command)
-        status = posix.system(command)
+        status = system.native.system(command)
         if noted and status:
             write(noted._replace(failed=True))
         return status
 
     def launch(name: str, /, path: Any, argv: Any, *environment: Any, **options: Any) -> Any:
         if are_off():
-            path, argv = _do_nothing(), ["true"]
+            path = (argv := system.do_nothing())[0]
         note(argv, environment[0] if environment else options.get("env"))
-        return getattr(posix, name)(path, argv, *environment, **options)
+        return getattr(system.native, name)(path, argv, *environment, **options)
 
     def patch_popen(subprocess: Any) -> None:
         original = subprocess.Popen._execute_child
@@ -83,12 +86,12 @@ def install(redirection: Redirection, log: str, variable: str) -> None:
             self: Any, args: Any, executable: Any, preexec: Any, close: Any, keep: Any, cwd: Any, env: Any, *rest: Any
         ) -> None:
             if are_off():
-                args, executable = [_do_nothing()], None
+                args, executable = system.do_nothing(), None
             args = args if isinstance(args, str | bytes | os.PathLike) else list(args)
             if noted := note(args, env, cwd):
                 running[self] = noted
             if cwd is not None and not redirection.is_empty():
-                cwd = redirection.locate(redirection.resolve(os.fsdecode(cwd)))
+                cwd = redirection.location_of(os.fsdecode(cwd))
             original(self, args, executable, preexec, close, keep, cwd, env, *rest)
 
         @functools.wraps(original_wait)
@@ -101,14 +104,11 @@ def install(redirection: Redirection, log: str, variable: str) -> None:
         subprocess.Popen._execute_child = execute_child
         subprocess.Popen.wait = wait
 
-    os.system = Patch(posix.system, system)
+    os.system = Patch(system.native.system, run_line)
     for name in ("execv", "execve", "posix_spawn", "posix_spawnp"):
-        setattr(os, name, Patch(getattr(posix, name), functools.partial(launch, name)))
+        if hasattr(os, name):
+            setattr(os, name, Patch(getattr(system.native, name), functools.partial(launch, name)))
     when_imported("subprocess", patch_popen)
-
-
-def _do_nothing() -> str:
-    return "/usr/bin/true" if os.path.exists("/usr/bin/true") else "/bin/true"
 
 
 def read(log: Path) -> tuple[Command, ...]:

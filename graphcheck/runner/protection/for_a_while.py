@@ -15,6 +15,7 @@ from typing import Any
 
 from graphcheck.errors import GraphcheckError
 from graphcheck.patching import patch
+from graphcheck.runner import system
 from graphcheck.runner.protection import lifecycle, native, patches
 from graphcheck.runner.protection.redirection import Redirection
 
@@ -30,7 +31,7 @@ def writes_held_back(held_back: list[str]) -> Iterator[None]:
     def applies() -> bool:
         return is_open and threading.get_ident() not in others
 
-    writable = [_temporary_folder(), *map(str, lifecycle.shared_caches().values()), *lifecycle.SYSTEM_FOLDERS]
+    writable = [_temporary_folder(), *map(str, lifecycle.shared_caches().values()), *system.SPECIAL_FOLDERS]
     with tempfile.TemporaryDirectory(prefix="graphcheck-") as scratch, ExitStack() as undo:
         redirection = Redirection(os.path.realpath(scratch), writable)
         redirection.applies = applies
@@ -68,4 +69,5 @@ def _refuse_commands(undo: ExitStack, applies: Callable[[], bool]) -> None:
     # A library that only asks a tool about the machine expects that it may be missing.
     refuse(subprocess.Popen, "_execute_child", PermissionError)
     refuse(os, "system", PermissionError)
-    refuse(os, "forkpty", GraphcheckError)  # IPython's `!`, which after an OSError would try another way
+    if hasattr(os, "forkpty"):
+        refuse(os, "forkpty", GraphcheckError)  # IPython's `!`, which after an OSError would try another way

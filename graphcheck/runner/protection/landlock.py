@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import os
-import posix
 import struct
 import sys
 from collections.abc import Iterable
+
+from graphcheck.runner import system
 
 # The first versions of Landlock that can allow a move between folders, and that can refuse a truncation.
 ALLOWS_MOVES = 2
@@ -44,12 +45,12 @@ def restrict(writable: Iterable[str]) -> int:
     rules = [(stream, file_writes) for stream in ("/dev/stdout", "/dev/stderr") if os.path.isfile(stream)]
     rules += [(folder, all_writes) for folder in writable if os.path.isdir(folder)]
     for path, access in rules:
-        descriptor = posix.open(path, os.O_PATH)
+        descriptor = system.native.open(path, os.O_PATH)
         _call("syscall", _ADD_RULE, ruleset, _RULE_PATH_BENEATH, struct.pack("=Qi", access, descriptor), 0)
-        posix.close(descriptor)
+        system.native.close(descriptor)
     _call("prctl", _SET_NO_NEW_PRIVS, 1, 0, 0, 0)
     status = _call("syscall", _RESTRICT_SELF, ruleset, 0)
-    posix.close(ruleset)
+    system.native.close(ruleset)
     return abi if status == 0 else 0
 
 

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+from graphcheck.runner import system
 from graphcheck.runner.helper_command import helper_command
 from graphcheck.runner.protection import commands, mounts, native, patches
 from graphcheck.runner.protection.commands import Command
@@ -17,7 +18,6 @@ from graphcheck.runner.protection.terms import VARIABLE, Terms
 
 _COMMAND_LOG = "commands"
 _PATCHED = "patched"
-SYSTEM_FOLDERS = ("/dev", "/proc")
 _TRACKERS_OFF = {
     "WANDB_MODE": "disabled",
     "COMET_AUTO_LOG_DISABLE": "1",
@@ -59,15 +59,16 @@ def prepare(
     for folder in (scratch / "tmp", scratch / "build", *writable):
         folder.mkdir(parents=True, exist_ok=True)
     caches = shared_caches() if shares_caches else {}
-    folders = [scratch / "tmp", scratch / "build", *writable, *caches.values(), *map(Path, SYSTEM_FOLDERS)]
+    folders = [scratch / "tmp", scratch / "build", *writable, *caches.values()]
     projects = [folder.resolve() for folder in projects]
     wanted = [*filter(None, map(_repository_around, projects)), *projects]
-    terms = Terms([str(folder.resolve()) for folder in folders], made, [*dict.fromkeys(map(str, wanted))], {}, 0)
+    real = [*(str(folder.resolve()) for folder in folders), *system.SPECIAL_FOLDERS]
+    terms = Terms(real, made, [*dict.fromkeys(map(str, wanted))], {}, 0)
     terms.write(scratch)
     (scratch / _COMMAND_LOG).touch()
     return {
         VARIABLE: str(scratch),
-        "TMPDIR": str(scratch / "tmp"),
+        **dict.fromkeys(("TMPDIR", "TEMP", "TMP") if os.name == "nt" else ("TMPDIR",), str(scratch / "tmp")),
         "PYTHONDONTWRITEBYTECODE": "1",  # unlike a cache prefix, this keeps existing bytecode in use
         "HF_HUB_DISABLE_XET": "1",  # Xet downloads in native code, past the redirection
         **{name: str(scratch / "build" / name.lower()) for name in _BUILD_CACHES if name not in caches},
@@ -111,7 +112,7 @@ def summarize(scratch: Path) -> Protection:
         patched=(scratch / _PATCHED).exists(),
         held_back=tuple(sorted({*python_only, *mounts.changes(list(terms.covered), scratch)})),
         python_only=frozenset(python_only),
-        python_only_folders=frozenset(path for path in python_only if os.path.isdir(redirection.locate(path))),
+        python_only_folders=frozenset(path for path in python_only if os.path.isdir(redirection.location_of(path))),
         commands=commands.read(scratch / _COMMAND_LOG),
     )
 

@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from graphcheck import patching
+from graphcheck.runner import system
 from graphcheck.runner.imports import when_imported
 from graphcheck.runner.protection.redirection import Redirection
 from graphcheck.torch_api import file_functions
@@ -62,7 +63,7 @@ def _locate(redirection: Redirection, name: Any, flags: int) -> Any:
     if not is_name or not redirection.applies() or (flags == _READ and redirection.is_empty()):
         return name
     try:
-        return redirection.locate_for_open(redirection.resolve(os.fsdecode(name)), flags)
+        return system.outer(redirection.locate_for_open(redirection.resolve(os.fsdecode(name)), flags))
     except OSError as error:
         raise OSError(error.errno, error.strerror, os.fspath(name)) from None
 

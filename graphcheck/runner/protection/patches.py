@@ -6,7 +6,6 @@ import _io
 import functools
 import io
 import os
-import posix
 import stat
 import sys
 from collections.abc import Callable, Iterator
@@ -15,7 +14,9 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from graphcheck.patching import ClassStandIn, FunctionStandIn, patch
+from graphcheck.runner import system
 from graphcheck.runner.protection.redirection import Redirection
+from graphcheck.runner.system import files, native
 
 Function = Callable[..., Any]
 
@@ -46,7 +47,7 @@ class Patch(FunctionStandIn):
             names = [os.fspath(arg) for arg in args[:2] if isinstance(arg, str | bytes | os.PathLike)]
             if names and error.errno and self.original is not _io.open:
                 error.filename = names[0]
-                if self.original in (posix.rename, posix.replace, posix.link, posix.symlink):
+                if self.original in (native.rename, native.replace, native.link, native.symlink):
                     error.filename2 = names[-1]
             raise
 
@@ -64,14 +65,15 @@ def install(redirection: Redirection, undo: ExitStack) -> None:
     for name in ("open", "access", "getcwd", "listdir", "scandir", "unlink", "rmdir", "rename", "link", "symlink"):
         replacements[name] = getattr(calls, name)
     for names, call in (_READERS, calls.read), (_CHANGERS + _LINK_CHANGERS, calls.change), (_CREATORS, calls.create):
-        replacements |= {name: functools.partial(call, name) for name in names if hasattr(posix, name)}
+        replacements |= {name: functools.partial(call, name) for name in names}
 
     patches: dict[int, Any] = {id(_io.open): Patch(_io.open, _open, redirection.applies), id(_io.FileIO): FileIO}
     for name, replacement in replacements.items():
-        original = getattr(posix, name)
-        patches[id(original)] = Patch(original, replacement, redirection.applies)
+        if original := getattr(native, name, None):
+            patches[id(original)] = Patch(original, replacement, redirection.applies)
+    system.close_shortcuts(undo)
     for module in list(sys.modules.values()):
-        if type(module) is ModuleType and module not in (posix, _io):
+        if type(module) is ModuleType and module not in (native, _io):
             _rebind(module, patches, undo)
 
 
@@ -128,23 +130,23 @@ class _FileFunctions:
     def read(self, name: str, /, path: Any, *args: Any, **options: Any) -> Any:
         if not isinstance(path, int) and not self._redirection.can_read_directly(path):
             path = _typed_like(path, self._redirection.locate(self._resolve_with_options(name, path, options)))
-        return getattr(posix, name)(path, *args, **options)
+        return getattr(files, name)(path, *args, **options)
 
     def change(self, name: str, /, path: Any, *args: Any, **options: Any) -> None:
         if not isinstance(path, int) or _is_linked_file(path):
             path = self._redirection.copy_up(self._resolve_with_options(name, path, options))
-        getattr(posix, name)(path, *args, **options)
+        getattr(files, name)(path, *args, **options)
 
     def create(self, name: str, /, path: Any, *args: Any, **options: Any) -> None:
         location = self._redirection.create(self._resolve_with_options(name, path, options))
-        getattr(posix, name)(location, *args, **options)
+        getattr(files, name)(location, *args, **options)
 
     def open(self, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> int:
-        if not flags & (os.O_ACCMODE | os.O_CREAT | os.O_TRUNC) and self._redirection.can_read_directly(path):
-            return posix.open(path, flags, mode, dir_fd=dir_fd)
-        follow = not (flags & os.O_NOFOLLOW or (flags & os.O_CREAT and flags & os.O_EXCL))
+        if not flags & system.WRITE_FLAGS and self._redirection.can_read_directly(path):
+            return files.open(path, flags, mode, dir_fd=dir_fd)
+        follow = not (flags & system.NO_FOLLOW or (flags & os.O_CREAT and flags & os.O_EXCL))
         location = self._redirection.locate_for_open(self._resolve(path, dir_fd, follow=follow), flags)
-        return posix.open(location, flags, mode)
+        return files.open(location, flags, mode)
 
     def access(self, *args: Any, **kwargs: Any) -> bool:
         try:
@@ -155,21 +157,21 @@ class _FileFunctions:
             return False
 
     def getcwd(self) -> str:
-        return self._redirection.path_of(posix.getcwd())
+        return system.outer(self._redirection.path_of(files.getcwd()))
 
     def listdir(self, path: Any = None) -> list[Any]:
         if self._redirection.is_empty():
-            return posix.listdir(path)
+            return files.listdir(path)
         names = self._redirection.listdir(self._resolve("." if path is None else path, follow=True))
         return [_typed_like(path, name) for name in names]
 
     def scandir(self, path: Any = None) -> Any:
         if self._redirection.is_empty():
-            return posix.scandir(path)
+            return files.scandir(path)
         path = "." if path is None else path
         folder = self._resolve(path, follow=True)
         if self._redirection.is_real_folder(folder) and _leads_to(path, folder):
-            return posix.scandir(path)  # much quicker on a dataset
+            return files.scandir(path)  # much quicker on a dataset
         return _DirEntries(iter([_DirEntry(path, folder, name) for name in self._redirection.listdir(folder)]))
 
     def unlink(self, path: Any, *, dir_fd: int | None = None) -> None:
@@ -193,7 +195,7 @@ class _FileFunctions:
         self._redirection.link(self._resolve(src, src_dir_fd, follow=follow_symlinks), self._resolve(dst, dst_dir_fd))
 
     def symlink(self, src: Any, dst: Any, target_is_directory: bool = False, *, dir_fd: int | None = None) -> None:
-        posix.symlink(src, self._redirection.create(self._resolve(dst, dir_fd)))
+        files.symlink(src, self._redirection.create(self._resolve(dst, dir_fd)), target_is_directory)
 
 
 class _DirEntry:
@@ -202,7 +204,7 @@ class _DirEntry:
     def __init__(self, given: Any, folder: str, name: str) -> None:
         self.name = _typed_like(given, name)
         self.path = self.name if isinstance(given, int) else os.path.join(given, self.name)
-        self._absolute = os.path.join(folder, name)
+        self._absolute = os.path.join(system.outer(folder), name)
 
     def __fspath__(self) -> Any:
         return self.path
@@ -260,11 +262,11 @@ def _typed_like(given: Any, name: str) -> Any:
 def _leads_to(given: Any, folder: str) -> bool:
     """Whether the kernel, which knows nothing of the redirection, takes `given` to `folder`."""
     try:
-        return os.path.samestat(posix.stat(given), posix.stat(folder))
+        return os.path.samestat(files.stat(given), files.stat(folder))
     except OSError:
         return False
 
 
 def _is_linked_file(descriptor: int) -> bool:
-    status = posix.fstat(descriptor)
+    status = files.fstat(descriptor)
     return status.st_nlink > 0 and (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode))

@@ -4,7 +4,7 @@ Two trees mirror absolute paths. `upper` holds what the script wrote. In `delete
 same name and all below it. A *path* here is what the script sees, absolute and free of links, as `resolve` returns it;
 a *location* is where its contents really are.
 
-The calls go to `posix`, which keeps the functions that are patched in `os`.
+Both are in the form that `system.inner` gives. The calls go to `system.files`, which is never patched.
 """
 
 from __future__ import annotations
@@ -12,16 +12,16 @@ from __future__ import annotations
 import _io
 import errno
 import os
-import posix
 import stat
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from os.path import dirname
+from posixpath import dirname
+
+from graphcheck.runner import system
+from graphcheck.runner.system import files
 
 _MAX_LINKS = 40
-_KERNEL_LINKS = ("/proc", "/dev/fd")  # links below these name open files, and only the kernel can follow them
-_WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _CHUNK = 1 << 20
 _DRAFT = ".graphcheck-draft-"
 
@@ -32,52 +32,52 @@ class Redirection:
     def __init__(self, scratch: str, writable: Sequence[str], made: Sequence[str] = ()) -> None:
         """`made` are writable folders that we made. The script does not see one until it makes or fills it."""
         self.applies: Callable[[], bool] = lambda: True  # in a notebook, only to one cell and its threads
+        scratch, made = system.inner(scratch), list(map(system.inner, made))
         self._scratch = scratch
         self._made = frozenset(made)
         self._upper = scratch + "/upper"
         self._deleted = scratch + "/deleted"
-        self._writable = tuple(folder.rstrip("/") + "/" for folder in writable)
+        self._writable = tuple(system.inner(folder).rstrip("/") + "/" for folder in writable)
         for folder in made:
             _make_folders(self._upper + dirname(folder))  # tells `resolve` to look closely here
-        libraries = [dirname(os.__file__), *(entry for entry in sys.path if entry.endswith("-packages"))]
-        self._libraries = {folder + "/": self._upper + os.path.realpath(folder) for folder in libraries}
+        libraries = [os.path.dirname(os.__file__), *(entry for entry in sys.path if entry.endswith("-packages"))]
+        self._libraries = {each + os.sep: self._upper + system.inner(os.path.realpath(each)) for each in libraries}
 
     def is_empty(self) -> bool:
         """Whether nothing has been changed yet, so that reads need no redirection."""
-        return not posix.access(self._upper, os.F_OK)
+        return not files.access(self._upper, os.F_OK)
 
     def can_read_directly(self, name: object) -> bool:
         """A shortcut past `resolve`. Importing torch alone looks at the installed packages ten thousand times."""
         if isinstance(name, str) and ".." not in name:
             for folder, copy in self._libraries.items():
-                if name.startswith(folder) or folder.startswith(name + "/"):
-                    return not posix.access(copy, os.F_OK)
+                if name.startswith(folder) or folder.startswith(name + os.sep):
+                    return not files.access(copy, os.F_OK)
         return self.is_empty()
 
     def is_exempt(self, path: str) -> bool:
         """Whether writes go to `path` itself. A writable folder stays, even if it lies in another."""
-        return path.startswith(self._writable) and path + "/" not in self._writable
+        return (path.startswith(self._writable) and path + "/" not in self._writable) or system.is_device(path)
 
     def path_of(self, location: str) -> str:
         inside = (location + "/").startswith(self._upper + "/")
         return (location.removeprefix(self._upper) or "/") if inside else location
 
     def path_of_descriptor(self, descriptor: int) -> str:
-        posix.fstat(descriptor)  # a closed one raises the usual error
-        if sys.platform == "darwin":
-            import fcntl
+        files.fstat(descriptor)  # a closed one raises the usual error
+        return self.path_of(system.location_of(descriptor))
 
-            location = os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
-        else:
-            location = posix.readlink(f"/proc/self/fd/{descriptor}")
-        return self.path_of(location)
+    def location_of(self, name: str) -> str:
+        """For a program that knows nothing of the redirection."""
+        return system.outer(self.locate(self.resolve(name)))
 
     def resolve(self, name: str, *, follow: bool = True, dir_fd: int | None = None) -> str:
         """Walk `name` as the kernel would. Only its last component may be missing."""
         if not name:
             raise _error(errno.ENOENT)
+        name = system.inner(name, follow=follow)
         if not name.startswith("/"):
-            start = self.path_of(posix.getcwd()) if dir_fd is None else self.path_of_descriptor(dir_fd)
+            start = self.path_of(files.getcwd()) if dir_fd is None else self.path_of_descriptor(dir_fd)
             name = f"{start}/{name}"
         elif name.startswith(self._upper + "/"):  # a native library may hand back the location that we gave it
             name = self.path_of(name)
@@ -94,14 +94,14 @@ class Redirection:
                 changed_below = True
                 continue
             child = f"{path}/{part}"
-            if child in _KERNEL_LINKS:
+            if child in system.OPAQUE_FOLDERS:
                 return "/".join([child, *reversed(pending)])
             if path == self._scratch and not self.is_exempt(child + "/"):
                 # Our own files. A walk into `upper` would come out at the real root, and in the writable folders.
                 raise _error(errno.EACCES)
             location = self.locate(child) if changed_below else child
             try:
-                mode = posix.lstat(location).st_mode
+                mode = files.lstat(location).st_mode
             except FileNotFoundError:
                 if not any(pending):
                     return child
@@ -111,7 +111,7 @@ class Redirection:
             if stat.S_ISLNK(mode) and (follow or pending):
                 if (links := links + 1) > _MAX_LINKS:
                     raise _error(errno.ELOOP)
-                target = posix.readlink(location)
+                target = system.link_target(files.readlink(location))
                 pending += target.split("/")[::-1]
                 path = "" if target.startswith("/") else path
                 changed_below = True
@@ -119,7 +119,7 @@ class Redirection:
                 raise _error(errno.ENOTDIR)
             else:
                 path = child
-                changed_below = changed_below and posix.access(self._upper + child, os.F_OK)
+                changed_below = changed_below and files.access(self._upper + child, os.F_OK)
         return path or "/"
 
     def locate(self, path: str) -> str:
@@ -139,9 +139,9 @@ class Redirection:
 
     def listdir(self, path: str) -> list[str]:
         location = self.locate(path)
-        names = posix.listdir(location)
+        names = files.listdir(location)
         if self.is_exempt(path + "/"):
-            return posix.listdir(path)
+            return files.listdir(path)
         if location != path:
             return names
         marks = self._deleted + path
@@ -151,7 +151,7 @@ class Redirection:
     def locate_for_open(self, path: str, flags: int) -> str:
         """Where to open `path`, having copied it first if `flags` could change it."""
         location = self.locate(path)
-        if not flags & _WRITE_FLAGS or self.is_exempt(path):
+        if not flags & system.WRITE_FLAGS or self.is_exempt(path):
             return location
         mode = _mode(location)
         if not mode:
@@ -162,7 +162,7 @@ class Redirection:
             return path if self.is_exempt(path + "/") else self.copy_up(path)
         if not stat.S_ISREG(mode):
             return location
-        if not posix.access(location, os.W_OK):
+        if not files.access(location, os.W_OK):
             raise _error(errno.EACCES)
         return self.copy_up(path, contents=not flags & os.O_TRUNC)
 
@@ -182,19 +182,19 @@ class Redirection:
             return path
         location = self.locate(path)
         copy = self._upper + path
-        status = posix.lstat(location)
+        status = files.lstat(location)
         if location == copy:
             return copy
         _make_folders(copy if stat.S_ISDIR(status.st_mode) else dirname(copy))
         with suppress(FileExistsError):  # another rank was quicker, and may have written to its copy already
             if stat.S_ISLNK(status.st_mode):
-                posix.symlink(posix.readlink(path), copy)
+                files.symlink(files.readlink(path), copy)
             elif not stat.S_ISDIR(status.st_mode):
                 _copy_whole(path, copy, status, contents=contents and stat.S_ISREG(status.st_mode))
         return copy
 
     def unlink(self, path: str) -> None:
-        if stat.S_ISDIR(posix.lstat(self.locate(path)).st_mode):
+        if stat.S_ISDIR(files.lstat(self.locate(path)).st_mode):
             raise _error(errno.EISDIR)
         self._remove(path)
 
@@ -203,7 +203,7 @@ class Redirection:
         self._remove(path)
 
     def rename(self, source: str, target: str) -> None:
-        is_folder = stat.S_ISDIR(posix.lstat(self.locate(source)).st_mode)
+        is_folder = stat.S_ISDIR(files.lstat(self.locate(source)).st_mode)
         if source == target:
             return
         if target.startswith(source + "/"):
@@ -219,13 +219,13 @@ class Redirection:
         destination = self.create(target, exclusive=False)
         origin = self._copy_tree_up(source)
         try:
-            posix.rename(origin, destination)
+            files.rename(origin, destination)
         except OSError as error:
             if error.errno != errno.EXDEV:
                 raise
             # It crosses into our scratch folder or a mount of ours, or this Landlock forbids moves between folders.
             if replaced and _mode(destination):
-                (posix.rmdir if is_folder else posix.unlink)(destination)
+                (files.rmdir if is_folder else files.unlink)(destination)
             _move_by_copying(origin, destination)
         self._hide(source)
         self._hide(target)
@@ -234,7 +234,7 @@ class Redirection:
         destination = self.create(target)
         origin = self.copy_up(source)
         try:
-            posix.link(origin, destination, follow_symlinks=False)
+            files.link(origin, destination, follow_symlinks=False)
         except OSError as error:
             if error.errno != errno.EXDEV or stat.S_ISDIR(_mode(origin)):
                 raise
@@ -243,11 +243,12 @@ class Redirection:
     def changes(self) -> set[str]:
         """The paths that differ from the real tree."""
         written = {path for path, is_folder in _walk(self._upper) if not (is_folder and stat.S_ISDIR(_mode(path)))}
-        return written | {path for path, is_folder in _walk(self._deleted) if not is_folder}
+        deleted = {path for path, is_folder in _walk(self._deleted) if not is_folder}
+        return set(map(system.outer, written | deleted))
 
     def _is_deleted(self, path: str) -> bool:
         try:
-            return stat.S_ISREG(posix.lstat(self._deleted + path).st_mode)
+            return stat.S_ISREG(files.lstat(self._deleted + path).st_mode)
         except NotADirectoryError:  # a parent is marked
             return True
         except FileNotFoundError:
@@ -262,25 +263,25 @@ class Redirection:
         with suppress(FileNotFoundError, NotADirectoryError):  # another rank is deleting the same folder
             if stat.S_ISDIR(_mode(mark)):
                 for below, is_folder in _walk(mark):
-                    (posix.rmdir if is_folder else posix.unlink)(mark + below)
-                posix.rmdir(mark)
-        posix.close(posix.open(mark, os.O_CREAT | os.O_WRONLY, 0o600))
+                    (files.rmdir if is_folder else files.unlink)(mark + below)
+                files.rmdir(mark)
+        files.close(files.open(mark, os.O_CREAT | os.O_WRONLY, 0o600))
 
     def _remove(self, path: str) -> None:
         self._require_writable_parent(path)
         self._hide(path)
         location = self.locate(path)
         if (location != path or self.is_exempt(path)) and (mode := _mode(location)):
-            (posix.rmdir if stat.S_ISDIR(mode) else posix.unlink)(location)
+            (files.rmdir if stat.S_ISDIR(mode) else files.unlink)(location)
 
     def _require_empty_folder(self, path: str) -> None:
-        if not stat.S_ISDIR(posix.lstat(self.locate(path)).st_mode):
+        if not stat.S_ISDIR(files.lstat(self.locate(path)).st_mode):
             raise _error(errno.ENOTDIR)
         if self.listdir(path):
             raise _error(errno.ENOTEMPTY)
 
     def _require_writable_parent(self, path: str) -> None:
-        if not posix.access(self.locate(dirname(path)), os.W_OK):
+        if not files.access(self.locate(dirname(path)), os.W_OK):
             raise _error(errno.EACCES)
 
     def _copy_tree_up(self, path: str) -> str:
@@ -293,43 +294,43 @@ class Redirection:
 
 def _copy_whole(source: str, target: str, status: os.stat_result, *, contents: bool) -> None:
     """Linked into place once whole, so that no process sees half a copy."""
-    draft = f"{dirname(target)}/{_DRAFT}{posix.urandom(8).hex()}"
+    draft = f"{dirname(target)}/{_DRAFT}{files.urandom(8).hex()}"
     try:
         _copy_bytes(source, draft, status, contents=contents)
-        posix.link(draft, target)
+        system.put_in_place(draft, target)
     finally:
         with suppress(FileNotFoundError):
-            posix.unlink(draft)
+            files.unlink(draft)
 
 
 def _move_by_copying(origin: str, destination: str) -> None:
     if stat.S_ISDIR(mode := _mode(origin)):
-        posix.mkdir(destination)
-        for name in posix.listdir(origin):
+        files.mkdir(destination)
+        for name in files.listdir(origin):
             _move_by_copying(f"{origin}/{name}", f"{destination}/{name}")
-        posix.chmod(destination, stat.S_IMODE(mode))
-        posix.rmdir(origin)
+        files.chmod(destination, stat.S_IMODE(mode))
+        files.rmdir(origin)
     else:
         _copy_entry(origin, destination)
-        posix.unlink(origin)
+        files.unlink(origin)
 
 
 def _copy_entry(origin: str, destination: str) -> None:
-    status = posix.lstat(origin)
+    status = files.lstat(origin)
     if stat.S_ISLNK(status.st_mode):
-        posix.symlink(posix.readlink(origin), destination)
+        files.symlink(files.readlink(origin), destination)
     else:
         _copy_bytes(origin, destination, status, contents=stat.S_ISREG(status.st_mode))
 
 
 def _copy_bytes(source: str, target: str, status: os.stat_result, *, contents: bool) -> None:
-    with _io.open(target, "xb") as writer:
+    with _io.open(system.outer(target), "xb") as writer:
         if contents:
-            with _io.open(source, "rb") as reader:
+            with _io.open(system.outer(source), "rb") as reader:
                 while chunk := reader.read(_CHUNK):
                     writer.write(chunk)
-    posix.chmod(target, stat.S_IMODE(status.st_mode))
-    posix.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
+    files.chmod(target, stat.S_IMODE(status.st_mode))
+    files.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
 def _error(code: int) -> OSError:
@@ -339,14 +340,14 @@ def _error(code: int) -> OSError:
 def _mode(location: str) -> int:
     """The `st_mode` of `location` itself, or 0 if nothing is there."""
     try:
-        return posix.lstat(location).st_mode
+        return files.lstat(location).st_mode
     except (FileNotFoundError, NotADirectoryError):
         return 0
 
 
 def _names(folder: str) -> list[str]:
     try:
-        return [name for name in posix.listdir(folder) if not name.startswith(_DRAFT)]
+        return [name for name in files.listdir(folder) if not name.startswith(_DRAFT)]
     except (FileNotFoundError, NotADirectoryError, PermissionError):
         return []
 
@@ -364,4 +365,4 @@ def _make_folders(location: str) -> None:
     if not _mode(location):
         _make_folders(dirname(location))
         with suppress(FileExistsError):
-            posix.mkdir(location)
+            files.mkdir(location)

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+from graphcheck.runner import system
 from graphcheck.runner.protection import commands
 
 _INTERNET = (socket.AF_INET, socket.AF_INET6)
@@ -49,19 +50,20 @@ def _refuse(*_: Any, **__: Any) -> Any:
 
 def _only_to_own_workers(method: Callable[..., Any]) -> Callable[..., Any]:
     def guarded(connection: socket.socket, *args: Any) -> Any:
-        is_own = connection.family == socket.AF_UNIX and any(part in os.fsdecode(args[-1]) for part in _OWN_ADDRESSES)
+        if connection.family in _INTERNET:  # on Windows, that is how Python makes a pair of sockets
+            is_own = sys._getframe(1).f_code is socket.socketpair.__code__
+        else:
+            is_own = any(part in os.fsdecode(args[-1]) for part in _OWN_ADDRESSES)
         return method(connection, *args) if is_own else _refuse()
 
     return guarded
 
 
 def _cut_open_connections() -> None:
-    """Such as a session that is kept alive. Each keeps its descriptor, which now leads nowhere."""
-    dead_end, other_end = socket.socketpair()
-    with dead_end, other_end:
-        for item in gc.get_objects():
-            if issubclass(type(item), socket.socket) and item.fileno() >= 0 and item.family in _INTERNET:
-                os.dup2(dead_end.fileno(), item.fileno(), inheritable=False)
+    """Such as a session that is kept alive."""
+    for item in gc.get_objects():
+        if issubclass(type(item), socket.socket) and item.fileno() >= 0 and item.family in _INTERNET:
+            system.disconnect(item)
 
 
 def _refuse_native_sockets() -> None:

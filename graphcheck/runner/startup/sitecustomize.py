@@ -69,12 +69,12 @@ def _refuse(reason):
     # type: (str) -> None
     """Tell the parent as `Channel.send` would, and wait for it to end the run, so that no launcher goes on."""
     try:
-        import posix
-
+        native = __import__("nt" if os.name == "nt" else "posix")
         name = os.path.join(os.environ["GRAPHCHECK_RUN"], str(os.getpid()) + ".unusable")
-        draft = posix.open(name + ".draft", os.O_WRONLY | os.O_CREAT, 0o600)
-        posix.write(draft, reason if isinstance(reason, bytes) else reason.encode("utf-8", "replace"))
-        posix.rename(name + ".draft", name)
+        draft = native.open(name + ".draft", os.O_WRONLY | os.O_CREAT, 0o600)
+        native.write(draft, reason if isinstance(reason, bytes) else reason.encode("utf-8", "replace"))
+        native.close(draft)
+        native.rename(name + ".draft", name)
         time.sleep(60)
     finally:
         os._exit(2)

@@ -13,7 +13,7 @@ from graphcheck.record.readers import unknown
 from graphcheck.record.readers.unknown import Unknown
 from graphcheck.runner.weightless import memory
 from graphcheck.runner.weightless.memory import Outline
-from graphcheck.runner.weightless.stand_ins import StandIns
+from graphcheck.runner.weightless.stand_ins import StandInLog
 from graphcheck.torch_api import internals, operators
 from graphcheck.torch_api.operators import Operator
 
@@ -31,7 +31,7 @@ _known_outlines: dict[tuple[Any, str], Any] = {}
 class WeightlessMode(internals.TorchDispatchMode):
     """Each thread enters one."""
 
-    def __init__(self, stand_ins: StandIns) -> None:
+    def __init__(self, stand_ins: StandInLog) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._stand_ins = stand_ins
 

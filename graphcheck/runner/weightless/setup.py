@@ -12,19 +12,19 @@ from graphcheck.record.readers import unknown
 from graphcheck.runner.channel import Channel
 from graphcheck.runner.weightless import checkpoints, memory, pretrained
 from graphcheck.runner.weightless.mode import WeightlessMode
-from graphcheck.runner.weightless.stand_ins import StandIns
+from graphcheck.runner.weightless.stand_ins import StandInLog
 from graphcheck.torch_api import internals
 
 
 def install(channel: Channel) -> None:
-    stand_ins = StandIns(channel)
+    stand_ins = StandInLog(channel)
     _hollow_parameters()
     for name in ("tolist", "numpy"):
         _give_stand_ins(name, stand_ins)
     _enter_in_every_thread(stand_ins)
     checkpoints.install()
     pretrained.install()
-    torch.backends.mps.is_available = lambda: False  # type: ignore[assignment]
+    replace_function(torch.backends.mps, "is_available", lambda: False)
     # These two look at values to refuse a call, or to draw again.
     torch.distributions.Distribution.set_default_validate_args(False)
     draw = torch.nn.init.trunc_normal_
@@ -46,7 +46,7 @@ def _hollow_parameters() -> None:
     torch.nn.Parameter.__new__ = staticmethod(__new__)  # type: ignore[method-assign]
 
 
-def _give_stand_ins(name: str, stand_ins: StandIns) -> None:
+def _give_stand_ins(name: str, stand_ins: StandInLog) -> None:
     """These two read the memory without an op."""
     native = getattr(torch.Tensor, name)
 
@@ -64,7 +64,7 @@ def _give_stand_ins(name: str, stand_ins: StandIns) -> None:
     setattr(torch.Tensor, name, method)
 
 
-def _enter_in_every_thread(stand_ins: StandIns) -> None:
+def _enter_in_every_thread(stand_ins: StandInLog) -> None:
     bootstrap = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
 
     def _bootstrap_inner(thread: threading.Thread) -> None:

@@ -16,7 +16,7 @@ from graphcheck.trace import Site
 _needed_to_go_on = cache(steering.needed_to_go_on)
 
 
-class StandIns:
+class StandInLog:
     """The mode calls it, and it tells the parent of each line that a stand-in may have steered."""
 
     def __init__(self, channel: Channel) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import replace
 
 from graphcheck import phrases, rules
@@ -35,4 +36,4 @@ def _in_doubt(finding: Finding, doubt: StandIn) -> Finding:
 
 
 def _place(stand_in: StandIn) -> str:
-    return f"{files.shown_path(stand_in.span.file).rpartition('-packages/')[2]}:{stand_in.span.line}"
+    return f"{files.shown_path(stand_in.span.file).rpartition('-packages' + os.sep)[2]}:{stand_in.span.line}"

@@ -1,0 +1,212 @@
+"""What Linux and macOS share."""
+
+from __future__ import annotations
+
+import errno
+import os
+import posix
+import select
+import signal
+import stat
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+if TYPE_CHECKING:
+    import socket
+    from subprocess import Popen
+
+# Files. A dry run patches the functions of `os`, and never these.
+
+native = posix
+files = posix  # the same functions, for paths in the form that `inner` gives
+SPECIAL_FOLDERS: tuple[str, ...] = ("/dev", "/proc")  # they hold no files to protect
+OPAQUE_FOLDERS = ("/proc", "/dev/fd")  # links below these name open files, and only the kernel can follow them
+NO_FOLLOW = os.O_NOFOLLOW
+WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+
+
+def inner(name: str, *, follow: bool = True) -> str:
+    """A path as the redirection works with it: with slashes, below one root."""
+    return name
+
+
+def outer(path: str) -> str:
+    return path
+
+
+def link_target(target: str) -> str:
+    return target
+
+
+def is_device(path: str) -> bool:
+    """One that lies outside the special folders."""
+    return False
+
+
+def put_in_place(draft: str, target: str) -> None:
+    """In one move, and only if nothing is there. The draft may remain."""
+    posix.link(draft, target)
+
+
+def patiently(action: Callable[[], Any]) -> Any:
+    """For a file that another process may be using, which here is no obstacle."""
+    return action()
+
+
+def close_shortcuts(undo: ExitStack) -> None:
+    """Has the standard library reach files only through `os` and `open`, as it does here anyway."""
+
+
+def empty_folder(root: str) -> None:
+    """Goes from descriptor to descriptor, so it follows no link. It enters no mount, as `rmdir` calls those busy."""
+    opened = [_open(root, None)]
+    while opened:
+        name, folder, entries = opened[-1]
+        if not entries:
+            posix.close(opened.pop()[1])
+            with suppress(OSError, IndexError):
+                posix.rmdir(name, dir_fd=opened[-1][1])
+            continue
+        entry = entries.pop()
+        try:
+            is_folder = stat.S_ISDIR(posix.lstat(entry, dir_fd=folder).st_mode)
+            (posix.rmdir if is_folder else posix.unlink)(entry, dir_fd=folder)
+        except OSError as error:
+            if error.errno in (errno.ENOTEMPTY, errno.EEXIST):
+                with suppress(OSError):
+                    opened.append(_open(entry, folder))
+
+
+def _open(name: str, parent: int | None) -> tuple[str, int, list[str]]:
+    mode = posix.lstat(name, dir_fd=parent).st_mode
+    if stat.S_ISDIR(mode) and mode & stat.S_IRWXU != stat.S_IRWXU:  # the script may have left it read-only
+        posix.chmod(name, stat.S_IRWXU, dir_fd=parent)
+    folder = posix.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
+    return name, folder, posix.listdir(folder)
+
+
+def disconnect(connection: socket.socket) -> None:
+    """It keeps its descriptor, which now leads nowhere. A process that shares the connection keeps that."""
+    import socket
+
+    dead_end, other_end = socket.socketpair()
+    with dead_end, other_end:
+        os.dup2(dead_end.fileno(), connection.fileno(), inheritable=False)
+
+
+def memory() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+# Processes.
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# Options of `Popen`. In a session of its own it can still read the terminal, but Ctrl-C does not come to it.
+APART: dict[str, Any] = {"start_new_session": True}
+
+
+def start_tree(command: Sequence[str], **options: Any) -> Popen[bytes]:
+    from subprocess import Popen
+
+    return Popen(command, **options, **APART)
+
+
+def end_tree(leader: int | None) -> bool:
+    """False where the system cannot end a tree as a whole."""
+    return False
+
+
+def do_nothing() -> list[str]:
+    return ["/usr/bin/true" if os.path.exists("/usr/bin/true") else "/bin/true"]
+
+
+def become(command: Sequence[str]) -> NoReturn:
+    os.execv(command[0], list(command))
+
+
+def make_lifeline(folder: Path) -> None:
+    posix.mkfifo(folder / "lifeline")
+
+
+def hold_lifeline(folder: Path, until: ExitStack) -> None:
+    """The run is looked after for as long as some process holds it."""
+    until.callback(posix.close, posix.open(folder / "lifeline", os.O_RDWR))
+
+
+def die_without_lifeline(folder: Path) -> None:
+    """For a thread of the script's, in case graphcheck and its keeper are both killed."""
+    with suppress(FileNotFoundError):
+        lifeline = posix.open(folder / "lifeline", os.O_RDONLY | os.O_NONBLOCK)
+        posix.set_blocking(lifeline, True)
+        posix.read(lifeline, 1)
+    os.killpg(0, signal.SIGKILL)
+
+
+# A real run, which has to behave as if graphcheck were not in between.
+
+_FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
+_PASSED_ON = (*_FROM_KEYBOARD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+KILLED = -signal.SIGKILL
+
+Wait = Callable[[float], int | None]  # for so many seconds, for the script's status
+
+
+def run_beside(
+    command: Sequence[str], environment: Mapping[str, str], follow: Callable[[Wait], None], prepare: Callable[[], None]
+) -> int:
+    """`follow` has a process of its own, so that it can neither end the training, nor die with it."""
+    from subprocess import Popen
+
+    script = Popen(command, env=environment, close_fds=False, preexec_fn=prepare)
+
+    def pass_on(number: int, _: object) -> None:
+        if not (number in _FROM_KEYBOARD and _is_in_foreground()):  # the terminal has told the script too
+            script.send_signal(number)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)  # the follower never gets them
+    ending, to_follower = os.pipe()
+    if (follower := os.fork()) == 0:
+        try:
+            os.close(to_follower)
+            follow(lambda seconds: _status(ending, seconds, script.pid))
+        finally:
+            os._exit(0)
+    for number in _PASSED_ON:
+        signal.signal(number, pass_on)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _PASSED_ON)
+    status = script.wait()
+    os.write(to_follower, str(status).encode())  # it cannot fail, as we too hold the other end
+    os.waitpid(follower, 0)
+    return status
+
+
+def _status(ending: int, seconds: float, script: int) -> int | None:
+    if not select.select([ending], [], [], seconds)[0]:
+        return None
+    if told := os.read(ending, 16):
+        return int(told)
+    with suppress(ProcessLookupError):  # graphcheck has been killed
+        os.kill(script, signal.SIGKILL)
+    return KILLED
+
+
+def _is_in_foreground() -> bool:
+    try:
+        with open("/dev/tty", "rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False
+
+
+def end_as(status: int) -> NoReturn:
+    import resource
+
+    if status < 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # ours would replace the script's
+        if status != KILLED:
+            signal.signal(-status, signal.SIG_DFL)
+        signal.raise_signal(-status)
+    sys.exit(status)
