@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import pickle
+import platform
 import signal
 from collections.abc import Sequence
 from dataclasses import replace
@@ -107,6 +108,11 @@ def _remarks(run_end: EndedRun, launch: Launch, result: Result) -> list[str]:
         remarks.append(
             "torch.compile was switched off, so errors that only compiled code has were "
             "not seen (--compile keeps it on)"
+        )
+    if unread := phrases.listed(map(files.shown_path, filter(files.is_unreadable, result.evidence.loaded_files))):
+        remarks.append(
+            f"graphcheck runs in Python {platform.python_version()}, which cannot parse {unread}, so later phases and "
+            "calls that never ran were not looked for there; install it with the script's version of Python"
         )
     if run_end.protection:
         remarks += _protection_remarks(run_end.protection, launch.command)

@@ -12,6 +12,8 @@ from graphcheck.source import dataflow
 from graphcheck.source.syntax import Syntax
 from graphcheck.trace import Site, Span
 
+_UNREADABLE = Syntax("")
+
 
 def line(file: str, number: int) -> str:
     return linecache.getline(file, number).rstrip("\n")
@@ -37,8 +39,12 @@ def syntax(file: str) -> Syntax:
 def _parse(text: str) -> Syntax:
     try:
         return Syntax(text)
-    except (SyntaxError, ValueError):  # the file was edited after it ran
-        return Syntax("")
+    except (SyntaxError, ValueError):  # the file was edited after it ran, or is for a newer Python
+        return _UNREADABLE
+
+
+def is_unreadable(file: str) -> bool:
+    return syntax(file) is _UNREADABLE
 
 
 def tree(file: str) -> ast.Module:

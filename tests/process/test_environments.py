@@ -108,3 +108,8 @@ def test_an_older_torch_is_refused_before_the_script_can_use_it(project, graphch
 def test_a_newer_torch_is_tried_and_called_untested(check):
     observed = check("torch.__version__ = '2.100.0.dev1'\nnn.Linear(1, 1).weight.sum().backward()")
     assert observed.result.status == 0 and "torch 2.100.0.dev1 is untested" in observed.text
+
+
+def test_a_file_that_our_python_cannot_parse_is_named(project, graphcheck_run):
+    project("nn.Linear(1, 1).weight.sum().backward(); open('train.py', 'w').write('newer syntax')")
+    assert "cannot parse train.py" in graphcheck_run("--allow-writes", "train.py").err

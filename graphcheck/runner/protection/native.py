@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import os
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from types import ModuleType
@@ -16,6 +17,7 @@ from graphcheck.runner.imports import when_imported
 from graphcheck.runner.protection.redirection import Redirection
 from graphcheck.torch_api import file_functions
 
+_LONGEST_SOCKET = 107
 _READ = os.O_RDONLY
 _UPDATE = os.O_RDWR | os.O_CREAT
 _REPLACE = _UPDATE | os.O_TRUNC
@@ -56,6 +58,20 @@ def install(redirection: Redirection, undo: ExitStack) -> None:
     for library, openers in _OPENERS.items():
         when_imported(library, functools.partial(_adapt_library, redirection, undo, openers), undo)
     when_imported("sqlite3", functools.partial(_adapt_sqlite, redirection, undo), undo)
+    if sys.platform == "linux":
+        when_imported("multiprocessing.connection", functools.partial(_shorten_sockets, undo), undo)
+
+
+def _shorten_sockets(undo: ExitStack, connection: Any) -> None:
+    """Our temporary folder lies deeper than the user's. A loader would wait for ever if its socket did not fit."""
+    choose = connection.arbitrary_address
+
+    def arbitrary_address(family: str) -> Any:
+        address = choose(family)
+        is_too_long = family == "AF_UNIX" and len(os.fsencode(address)) > _LONGEST_SOCKET
+        return f"\0listener-{os.urandom(16).hex()}" if is_too_long else address  # a name that is no file
+
+    patching.patch(undo, connection, "arbitrary_address", arbitrary_address)
 
 
 def _locate(redirection: Redirection, name: Any, flags: int) -> Any:
