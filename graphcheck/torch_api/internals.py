@@ -140,15 +140,15 @@ if torch.distributed.is_available():
     PATCHES["announce_backward"] = _require("torch.distributed.Reducer"), "prepare_for_backward"
     PATCHES["destroy_group"] = torch.distributed, "destroy_process_group"
 
-# Up to 2.6 a slot does not tell what was packed into it, so a hook on one slot cannot be chained to ours.
+# Before 2.10 a slot does not tell what was packed into it, so a hook on one slot cannot be chained to ours.
 SLOTS_SHOW_CONTENT = hasattr(SavedTensor, "data")
-# Up to 2.6 there is no way to ask which saved-tensor hooks are in force.
+# Before 2.8 there is no way to ask which saved-tensor hooks are in force.
 SHOWS_ACTIVE_HOOKS = hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks")
-# Up to 2.6 collectives go past function modes, and raise no version counter either.
+# Before 2.7 collectives go past function modes, and raise no version counter either.
 COLLECTIVES_REACH_MODES = hasattr(getattr(torch.distributed, "distributed_c10d", None), "handle_torch_function")
 # In 2.3 each type of device has a function of its own for autocast's dtype.
 AUTOCAST_TAKES_DEVICE = hasattr(torch, "get_autocast_dtype")
-# Up to 2.6 dynamo skips a code object; later releases take a strategy for the frame and its callees.
+# Before 2.7 dynamo skips a code object; later releases take a strategy for the frame and its callees.
 HAS_FRAME_STRATEGIES = hasattr(_eval_frame, "set_code_exec_strategy")
 # Before 2.6 `is_compiling` is false while a compiler traces the backward.
 COMPILING_COVERS_BACKWARD = torch.__version__ >= "2.6"
