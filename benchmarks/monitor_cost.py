@@ -1,37 +1,63 @@
 """What the monitor costs over a long run, and how long a post-mortem takes. Needs Linux."""
 
 import argparse
-import multiprocessing
 import os
+import statistics
+import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import redirect_stderr
+from unittest.mock import patch
 
 import psutil
 import torch
+from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 import graphcheck
 from benchmarks.cost import row
 from benchmarks.workloads import WORKLOADS
 
-
-def in_fresh_processes(function, *calls):
-    with ProcessPoolExecutor(len(calls), multiprocessing.get_context("fork")) as pool:
-        return [future.result() for future in [pool.submit(function, *arguments) for arguments in calls]]
+SECONDS_IN_A_TURN = 0.02
 
 
-def seconds_per_step(name, seconds, is_monitored):
-    """The mean, from the call of monitor() on. Both variants share one core, so that its drift hits them alike."""
-    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-    start = time.process_time()
-    if is_monitored:
-        graphcheck.monitor()
-    step = WORKLOADS[name](50)
-    steps = 0
-    while time.process_time() - start < seconds:
+def print_from_a_fork(form, function, *arguments):
+    """A process can be monitored only once. A pool would add some twenty frames, which the monitor has to pass."""
+    if child := os.fork():
+        if os.waitpid(child, 0)[1]:
+            raise SystemExit(f"{function.__name__} failed")
+    else:
+        print(form.format(*function(*arguments)), flush=True)
+        os._exit(0)
+
+
+def turn(step):
+    """The CPU seconds and the number of steps. A window is never left open."""
+    start, steps = time.process_time(), 0
+    while time.process_time() - start < SECONDS_IN_A_TURN or torch._C._len_torch_function_stack():
         step()
         steps += 1
-    return (time.process_time() - start) / steps
+    return time.process_time() - start, steps
+
+
+def monitored_over_plain(name, seconds):
+    """The ratio and twice its standard error. Two processes would differ by up to 3% through their heaps alone."""
+    WORKLOADS[name](50)()  # PyTorch's own start is no cost of the monitor's
+    plain_engine = torch.autograd._engine_run_backward
+    start = time.process_time()
+    graphcheck.monitor()
+    starting = time.process_time() - start
+    sys.modules["graphcheck.monitoring.timetable"].SHARE_OF_TIME /= 2  # half of this process's time is plain
+    step = WORKLOADS[name](50)
+    turns = []
+    while starting + sum(spent for spent, _ in turns) < seconds:
+        spent, steps = turn(step)
+        with (
+            patch("torch.autograd._engine_run_backward", plain_engine),
+            patch.dict(_global_optimizer_pre_hooks, clear=True),
+        ):
+            plain_spent, plain_steps = turn(step)
+        turns.append((spent, steps * plain_spent / plain_steps))
+    monitored, plain = map(sum, zip(*turns, strict=True))
+    error = statistics.stdev(spent - unmonitored for spent, unmonitored in turns) * len(turns) ** 0.5 / plain
+    return (starting + monitored) / plain, 2 * error
 
 
 def memory_over(steps):
@@ -58,7 +84,7 @@ def post_mortem_seconds(nodes):
     except RuntimeError as error:
         start = time.process_time()
         assert "optimizer.step() overwrites cell.weight" in str(graphcheck.post_mortem(error))
-        return time.process_time() - start
+        return (time.process_time() - start,)
 
 
 if __name__ == "__main__":
@@ -69,14 +95,10 @@ if __name__ == "__main__":
 
     torch.set_num_threads(1)
     torch.optim.SGD([torch.ones(1)])  # the first optimizer imports much of PyTorch
-    print(f"post-mortem on 100,000 nodes: {in_fresh_processes(post_mortem_seconds, [100_000])[0]:.2f} s")
+    print_from_a_fork("post-mortem on 100,000 nodes: {:.2f} s", post_mortem_seconds, 100_000)
     row("loop", "monitor")
     row("---", "---")
-    with open(os.devnull, "w") as nowhere, redirect_stderr(nowhere):
-        for name in ("mlp", "gru", "convgan", "transformer"):
-            plain, monitored = in_fresh_processes(
-                seconds_per_step, *([name, options.seconds, on] for on in (False, True))
-            )
-            row(name, f"{monitored / plain:.3f}")
-        first, last = in_fresh_processes(memory_over, [options.steps])[0]
-    print(f"\n{first:.1f} MB after {options.steps // 10:,} steps, {last:.1f} MB after {options.steps:,}")
+    for name in ("mlp", "gru", "convgan", "transformer"):
+        print_from_a_fork(f"| {name} | {{:.3f}} ± {{:.3f}} |", monitored_over_plain, name, options.seconds)
+    form = f"\n{{:.1f}} MB after {options.steps // 10:,} steps, {{:.1f}} MB after {options.steps:,}"
+    print_from_a_fork(form, memory_over, options.steps)

@@ -52,8 +52,8 @@ def _written_slots(survey: Survey) -> Iterator[tuple[Any, str, torch.Tensor | No
                 if not internals.SLOTS_SHOW_CONTENT:
                     yield node, slot, None
                 # Hooks switch the version check off, and unpacking would run them.
-                elif raw.unpack_hook is None and raw.data is not None and internals.version_of(raw.data):
-                    yield node, slot, raw.data
+                elif raw.unpack_hook is None and (saved := raw.data) is not None and internals.version_of(saved):
+                    yield node, slot, saved
 
 
 def _check(node: Any, slot: str) -> Mismatch | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -14,6 +14,8 @@ from graphcheck.torch_api import internals
 from graphcheck.trace import Backward, Layer
 
 BACKWARD_CLOCK = 2  # a picture puts the forward at 0 and the write at 1
+
+_Edges: TypeAlias = tuple[tuple[Any, int], ...]
 
 
 class Reach(NamedTuple):
@@ -33,8 +35,8 @@ class Survey:
         self.reach: dict[Any, Reach] = {}  # each node after those that it was computed from
         self.leaves: list[torch.Tensor] = []
         self._layers: dict[Mask, tuple[Mask, Mask]] = {}
-        for node, children in _in_forward_order(self._roots):
-            self.reach[node] = self._reach_of(node, children)
+        for node, edges in _in_forward_order(self._roots):
+            self.reach[node] = self._reach_of(node, edges)
         inputs = scene.call.inputs if scene.call else ()
         leaves = [value for value in inputs if isinstance(value, torch.Tensor) and value.is_leaf]
         self._inputs = union(scene.tensors.of_leaf(leaf).bit for leaf in leaves)
@@ -45,16 +47,18 @@ class Survey:
     def _behind_roots(self) -> Mask:
         return union(self.reach[root].behind for root in self._roots)
 
-    def _reach_of(self, node: Any, children: list[Any]) -> Reach:
+    def _reach_of(self, node: Any, edges: _Edges) -> Reach:
         tensors = self._scene.tensors
-        if not children and isinstance(leaf := getattr(node, "variable", None), torch.Tensor):
+        if not edges and isinstance(leaf := getattr(node, "variable", None), torch.Tensor):
             self.leaves.append(leaf)
             bit = tensors.of_leaf(leaf).bit
             return Reach(bit, 0, bool(bit & tensors.parameters))
-        if len(children) == 1 and children[0] is not None:
-            return self.reach[children[0]]
+        if len(edges) == 1 and edges[0][0] is not None:
+            return self.reach[edges[0][0]]
         uses = behind = nearest = 0
-        for child in filter(None, map(self.reach.get, children)):
+        for source, _ in edges:
+            if (child := self.reach.get(source)) is None:
+                continue
             if child.is_weight:
                 uses |= child.behind
             else:
@@ -68,7 +72,7 @@ class Survey:
     def needed(self) -> Iterator[Any]:
         """The nodes that this backward has to run, in the order in which it does."""
         wanted = self._inputs if self._is_confined else -1
-        return (node for node in reversed(self.reach) if self.reach[node].behind & wanted)
+        return (node for node, reach in reversed(self.reach.items()) if reach.behind & wanted)
 
     def holds(self, value: object) -> bool:
         return isinstance(value, torch.Tensor) and value.grad_fn in self.reach
@@ -103,13 +107,14 @@ class Survey:
         )
 
 
-def _in_forward_order(roots: list[Any]) -> Iterator[tuple[Any, list[Any]]]:
-    """Each node with its children, and after them. Sequence numbers give that order, except across threads."""
-    children = {node: [child for child, _ in node.next_functions] for node in walk(roots)}
-    waiting = sorted(children, key=internals.sequence_number_of, reverse=True)
+def _in_forward_order(roots: list[Any]) -> Iterator[tuple[Any, _Edges]]:
+    """Each node with its edges, and after its children. Sequence numbers give that order, except across threads."""
+    edges = {node: node.next_functions for node in walk(roots)}
+    waiting = sorted(edges, key=internals.sequence_number_of, reverse=True)
     while waiting:
         node = waiting[-1]
-        if first := [child for child in children.get(node, ()) if child in children]:
-            waiting += first
-        elif waiting.pop() in children:
-            yield node, children.pop(node)
+        for child, _ in edges.get(node, ()):
+            if child in edges:
+                waiting.append(child)
+        if waiting[-1] is node and waiting.pop() in edges:
+            yield node, edges.pop(node)

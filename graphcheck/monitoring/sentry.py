@@ -23,6 +23,8 @@ from graphcheck.torch_api.internals import next_sequence_number
 
 __tracebackhide__ = True
 
+_CALLS_PER_CLOCK_READ = 32  # windows are thousands of calls apart
+
 OnCall = Callable[[torch.optim.Optimizer | None], None]
 
 
@@ -32,7 +34,7 @@ def install(routine: Routine, on_call: OnCall, on_error: Callable[[RuntimeError]
     def before_call(optimizer: torch.optim.Optimizer | None, args: object = None, kwargs: object = None) -> None:
         if optimizer is not None and is_dynamo_compiling():
             return
-        if monotonic() < routine.until:
+        if routine.until and (routine.calls % _CALLS_PER_CLOCK_READ or monotonic() < routine.until):
             for stack, marks in routine.ways[optimizer is None]:
                 try:
                     for depth, code, offset in marks:

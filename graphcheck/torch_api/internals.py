@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import reduce
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from types import CodeType, FrameType
 from typing import Any
 
@@ -167,9 +167,8 @@ def patch(undo: ExitStack, name: str, replace: Callable[[Any], Any]) -> None:
     patching.patch(undo, owner, attribute, replace(getattr(owner, attribute)))
 
 
-def sequence_number_of(node: Any) -> int:
-    """Nodes are numbered as they are made, by each thread."""
-    return int(node._sequence_nr())
+# Nodes are numbered as they are made, by each thread.
+sequence_number_of: Callable[[Any], int] = methodcaller("_sequence_nr")
 
 
 def is_step_frame(frame: FrameType) -> bool:

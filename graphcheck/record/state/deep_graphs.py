@@ -20,11 +20,13 @@ _KEY = "graphcheck.anchor"
 
 
 def anchor(node: Any) -> None:
-    if _KEY not in node.metadata:
-        band = sequence_number_of(node) // SAFE_DEPTH
-        children = (child for child, _ in node.next_functions if child is not None and not hasattr(child, "variable"))
-        if older := [child for child in children if sequence_number_of(child) // SAFE_DEPTH != band]:
-            node.metadata[_KEY] = _Anchor(older)
+    band = sequence_number_of(node) // SAFE_DEPTH
+    older = []
+    for child, _ in node.next_functions:
+        if child is not None and sequence_number_of(child) // SAFE_DEPTH != band and not hasattr(child, "variable"):
+            older.append(child)
+    if older and _KEY not in node.metadata:
+        node.metadata[_KEY] = _Anchor(older)
 
 
 class _Freeing(threading.local):
