@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks import patterns
 from graphcheck import rules
 
 HERE = Path(__file__).parent
@@ -57,6 +58,20 @@ def per_step(rounds, device):
         ratios = [seconds / plain for seconds in best]
         memory = statistics.median(turn["graphcheck"][1] / turn["plain"][1] for turn in turns)
         row(name, f"{plain * 1000:.2f}", *(f"{ratio:.2f}" for ratio in (*ratios, memory)))
+
+
+def growth(rounds):
+    """The script's own CPU seconds under `graphcheck run`, in the best of its turns."""
+    print()
+    row("pattern", "size", "seconds", "at 10 times the size", "ratio")
+    row(*["---"] * 5)
+    for pattern, size in patterns.SIZES.items():
+        command = [*GRAPHCHECK, "run", "--no-jump", patterns.__file__, pattern.__name__]
+        runs = (
+            [subprocess.run([*command, str(n)], capture_output=True) for n in (size, 10 * size)] for _ in range(rounds)
+        )
+        small, large = (min(float(run.stdout) for run in alike) for alike in zip(*runs, strict=True))
+        row(pattern.__name__, str(size), f"{small:.2f}", f"{large:.2f}", f"{large / small:.1f}")
 
 
 def large_model():
@@ -110,6 +125,7 @@ if __name__ == "__main__":
     per_step(rounds := options.rounds, options.device)
     if options.device != "cpu":
         sys.exit()
+    growth(rounds)
     large_model()
     for steps in (2_000, 20_000):
         print("{:,} steps: script {:.1f} MB, parent {:.1f} MB, on disk {:.3f} MB".format(steps, *long_run(steps)))

@@ -25,6 +25,7 @@ from graphcheck.trace import (
 
 # An account for each optimizer object up to here; a program that makes one in every iteration stays bounded.
 _MAX_ACCOUNTS = 2048
+_STEPS_BETWEEN_MERGES = 64  # of the entries that no step touches
 
 
 @dataclass(eq=False)
@@ -144,6 +145,7 @@ class Ledger:
         self.unoptimized: dict[Leaf, Site] = {}  # never changed, with the line that feeds each
         self.moved: set[Leaf] = set()  # in no optimizer, but changed by hand
         self._entries: list[Contribution] = []
+        self._steps = 0
         self._last_overflow: Contribution | None = None
         self._by_hand: set[Leaf] = set()
         self._switched: dict[Leaf, tuple[Backward, Site | None]] = {}
@@ -226,7 +228,7 @@ class Ledger:
             for leaf in parameters:
                 self.missed.pop(leaf, None)
                 self._switched.pop(leaf, None)
-        entry = next((e for e in self._entries if e.backward.site == backward.site and not e.applied), None)
+        entry = next((e for e in self._entries if not e.applied and e.backward.site == backward.site), None)
         duplicate = self._duplicate(backward, parameters) if backward.repeats else None
         if entry is None:
             self._entries.append(entry := Contribution(backward, set()))
@@ -258,10 +260,10 @@ class Ledger:
             self.deposited |= self._by_hand
         if access.action == "edit":
             return
-        for entry in self._entries:
+        for entry in [entry for entry in self._entries if not access.leaves.isdisjoint(entry.leaves)]:
             removed = access.leaves & entry.leaves
             entry.leaves -= removed
-            if removed and access.action == "clear" and not entry.applied:
+            if access.action == "clear" and not entry.applied:
                 self._drop(entry, removed, access)
         self._entries = [entry for entry in self._entries if entry.leaves]
 
@@ -277,7 +279,8 @@ class Ledger:
     def _step(self, step: Step) -> None:
         optimizer = step.optimizer
         account = self._account(step.optimizer)
-        entries = [] if optimizer.sharded else self._entries  # autograd fills other tensors than the shards
+        touched = [entry for entry in self._entries if not entry.leaves.isdisjoint(optimizer.parameters)]
+        entries = [] if optimizer.sharded else touched  # autograd fills other tensors than the shards
         applied = {entry: own for entry in entries if (own := step.with_gradient & entry.leaves)}
         for entry, leaves in applied.items():
             account.fed_by.setdefault(entry.backward.site, set()).update(leaves)
@@ -299,10 +302,10 @@ class Ledger:
             if leaf not in step.with_gradient:
                 count(self.missed, leaf, Switch(backward, set_at, step))
 
-        for entry in self._entries:
-            if not entry.leaves.isdisjoint(optimizer.parameters):
-                entry.applied.setdefault(optimizer, step)
-        if len(self._entries) > 1:
+        for entry in touched:
+            entry.applied.setdefault(optimizer, step)
+        self._steps += 1
+        if len(touched) > 1 or self._steps % _STEPS_BETWEEN_MERGES == 0:
             self._merge_entries()
         account.steps += 1
         account.last_step = step
@@ -347,5 +350,5 @@ class Ledger:
 
 def _step_of_predecessor(entry: Contribution, optimizer: Optimizer) -> Step | None:
     """Some programs make their optimizer anew for each step."""
-    steps = (step for other, step in entry.applied.items() if other.created == optimizer.created and other.created)
-    return next((step for step in steps if step.optimizer.parameters == optimizer.parameters), None)
+    steps = (step for other, step in entry.applied.items() if other.parameters == optimizer.parameters)
+    return next((step for step in steps if optimizer.created and step.optimizer.created == optimizer.created), None)

@@ -136,7 +136,7 @@ class Observer:
         if self._awaited != self._budget.awaited:
             self._awaited = self._budget.awaited
             self._channel.send("awaited", (self._awaited or "").encode(errors="replace"))
-        if is_spent or not can_stop or conflicts != self._conflicts or self._events <= self._published_at_once:
+        if is_spent or not can_stop or conflicts != self._conflicts or self._is_early():
             self._conflicts = conflicts
             self._publish()
         elif not self._batching:
@@ -145,6 +145,10 @@ class Observer:
         hit_limit = type(event) is Fault and event.is_limit
         if is_spent or hit_limit or (can_stop and self._settings.fail_fast and self._has_failed()):
             self._stop()
+
+    def _is_early(self) -> bool:
+        """A result takes longer with each optimizer, so with many of them the batches begin sooner."""
+        return self._events * (1 + len(self._check.analysis.history.optimizers) // 8) <= self._published_at_once
 
     def _stop(self) -> None:
         self._publish()

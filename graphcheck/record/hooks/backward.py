@@ -118,8 +118,7 @@ class BackwardHook:
         accumulates = options.get("accumulate_grad", False)
         run = context.backward() if internals.current_node() is not None else None
         if run is None:
-            self._gradients.claim(loss.upstream)
-            self._gradients.sweep(self._gradients.holding, measure=~self._gradients.unstepped)
+            self._gradients.look_before_backward(loss.upstream)
             backward = self._backwards.describe(outputs, roots, loss, wanted, accumulates, retains, creates_graph)
             self._sink.emit(backward)
             if values.is_capturing():
@@ -134,6 +133,7 @@ class BackwardHook:
                 self._sink.remark("a backward ran in a thread from before the watch, whose forwards cannot be seen")
         else:
             run.has_nested = True
+            self._gradients.look_before_backward(loss.upstream & ~sum(run.stamps))
             self._sink.emit(InnerCall(stacks.here()))
         if not internals.COLLECTIVES_REACH_MODES and internals.is_distributed():
             unseen = "writes by collectives cannot be seen, and unsynced-gradient is not judged"

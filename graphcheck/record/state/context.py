@@ -150,8 +150,8 @@ class Context:
             return
         with internals.without_torch_function():
             version = save.version if save.tensor is None or save.tensor.is_inference() else version_of(save.tensor)
-        write = save.version_writer if raises else save.value_writer or save.sharer
+        write = save.version_writer if raises else save.silent_writer()
         if write is None or difference:
-            write = Write(stacks.resolve(save.op.stack) or stacks.UNKNOWN, self.clock, "", seen=False)
+            write = save.unseen_write(self.clock)
         retained_by = save.read_by if save.read_by is not run.backward else None
         run.stale_saves.append(StaleSave(save, node, raises, write, version, retained_by, difference))

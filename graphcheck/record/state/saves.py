@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -12,10 +12,14 @@ from graphcheck.record.readers import nodes, stacks, values
 from graphcheck.record.readers.stacks import Stack
 from graphcheck.record.readers.values import Fingerprint, Region, storage_of
 from graphcheck.record.state.op import Op
+from graphcheck.torch_api.internals import version_of
 from graphcheck.trace import Backward, Holding, Write
 
 # Stands for the old values of a parameter that FSDP had freed by the time its shard was stepped.
 SHARD_STEPPED = Fingerprint(-1)
+
+# `values.fingerprint`, or a cache of it for a moment in which many saves show the same bytes.
+Take: TypeAlias = Callable[..., Fingerprint | None]
 
 
 class Save:
@@ -32,6 +36,8 @@ class Save:
     version_writer: Write | None = None
     value_writer: Write | None = None
     sharer: Write | None = None
+    writes_seen = 0
+    pile: Pile | None = None
     stepped = False  # written by an optimizer, so that even a change as small as rounding counts
     made_at: Stack | None = None
     read_by: Backward | None = None
@@ -53,17 +59,65 @@ class Save:
             return storage_of(self.tensor)
         return self.storage() if self.storage else None
 
-    def fingerprint(self, tensor: torch.Tensor | None = None) -> Fingerprint | None:
+    def fingerprint(self, tensor: torch.Tensor | None = None, take: Take = values.fingerprint) -> Fingerprint | None:
         """Of the saved bytes as they are now, or of a tensor that stands in for them."""
         storage = None if tensor is None else storage_of(tensor)
         place = self.place() if tensor is None or storage is None else (storage, Region.of(tensor))
         signs_only = self.op.name in nodes.READS_SIGNS and self.holding != "recompute"
-        return place and values.fingerprint(*place, signs_only=signs_only, with_sums=not self.stepped)
+        return place and take(*place, signs_only=signs_only, with_sums=not self.stepped)
+
+    def is_outdated(self) -> bool:
+        """Whether it would fail PyTorch's version check."""
+        return self.holding == "saved" and self.tensor is not None and version_of(self.tensor) != self.version
+
+    def unseen_write(self, clock: int) -> Write:
+        return Write(stacks.resolve(self.op.stack) or stacks.UNKNOWN, clock, "", seen=False)
+
+    def silent_writer(self) -> Write | None:
+        return self.value_writer or self.sharer or (self.pile.suspect(self) if self.pile else None)
 
     def differs(self, now: Fingerprint | None) -> bool:
         if self.before is None or now is None or now.checksum == self.before.checksum:
             return False
         return self.stepped or not (self.before.is_of_writes or now.is_of_writes or self.before.is_close(now))
+
+
+class Pile:
+    """Like saves in one storage, each of which has seen many writes. A line that writes again passes them by.
+
+    Each has its fingerprint by now, so a change is still found when the backward reads it.
+    """
+
+    def __init__(self) -> None:
+        self.references: list[weakref.ref[Save]] = []
+        self._last_met: dict[Stack, int] = {}  # the clock, for each line that writes
+        self._passed_by: dict[Stack, Write] = {}
+
+    def add(self, save: Save) -> None:
+        if not save.is_unneeded:
+            save.before = save.before or save.fingerprint()
+        save.pile = self
+        self.references.append(weakref.ref(save))
+
+    def newest(self) -> Save | None:
+        while self.references:
+            if (save := self.references[-1]()) and not save.version_writer:
+                return save
+            self.references.pop()
+        return None
+
+    def is_passed_by(self, stack: Stack, write: Write) -> bool:
+        """Not by a line's first write since the last backward or step."""
+        is_repeated = self._last_met.get(stack) == write.clock
+        self._last_met[stack] = write.clock
+        if is_repeated:
+            self._passed_by[stack] = write
+        return is_repeated
+
+    def suspect(self, save: Save) -> Write | None:
+        """What may have changed this save on its way past. Between two lines nothing can decide."""
+        writes = [write for write in self._passed_by.values() if write.clock >= save.op.clock]
+        return save.unseen_write(writes[0].clock) if writes[1:] else next(iter(writes), None)
 
 
 class SegmentCall(NamedTuple):

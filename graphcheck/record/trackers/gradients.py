@@ -132,6 +132,11 @@ class Gradients:
             self._note("clear", None, empty)
         return magnitudes
 
+    def look_before_backward(self, reached: Mask) -> None:
+        """The new gradient would hide that the old one was cleared."""
+        self.claim(reached)
+        self.sweep(self.holding & reached, measure=~self.unstepped)
+
     def stamp(self, mask: Mask) -> Stamps:
         self.claim(mask)
         return {bit: _stamp(tensor.grad) for bit, tensor in self._alive(mask)}

@@ -21,7 +21,7 @@ from graphcheck.record.state.tensors import TensorTable, shape_of
 from graphcheck.torch_api import internals
 from graphcheck.trace import Leaf, Member, Module, Scope
 
-_ALWAYS_COUNTED = 8
+_COUNTED = (*range(1, 9), 64, 512, 4096)  # the roll calls that are answered
 _OWN_NAME = 1.6  # costs a little more than an attribute of the caller's object
 
 
@@ -113,7 +113,7 @@ class NameFinder:
     def roll_call(self) -> tuple[Member, ...] | None:
         """None once it has been asked often, as by a program with an optimizer for each parameter."""
         self._roll_calls += 1
-        if self._roll_calls > _ALWAYS_COUNTED and self._roll_calls.bit_count() > 1:
+        if self._roll_calls not in _COUNTED:
             return None
         members = []
         for tensor, name, _ in _named_tensors(search_frames(self._frames())):

@@ -29,6 +29,8 @@ _MOST_GRAPHS = 512
 _BEGINS_WITH = {"cross_entropy": "softmax", "binary_cross_entropy_with_logits": "sigmoid"}
 _RESHAPING = ("view", "reshape", "flatten", "squeeze", "unsqueeze", "permute", "transpose", "contiguous", "float", "to")
 
+_Levels = dict[int, list[Level]]  # by the id of an operand, so that the terms of a long sum share the way up
+
 
 class _Source(NamedTuple):
     """A tensor with a graph that a cut was applied to."""
@@ -138,8 +140,12 @@ class LossTerms:
         constants = {(op.stack, c.position, *c.cuts): (op, c) for op in ops if op in inner for c in op.constants}
         numbers = [key for _, constant in constants.values() for key in constant.cuts]
         found_as = {operand.op: operand for each in splits for operand in each.inner}
-        graphed = (self._on_map(self._term(operand), operand, call) for operand in terms.values())
-        constant_terms = (self._constant(op, constant, found_as[op], call) for op, constant in constants.values())
+        known: _Levels = {}
+        graphed = (self._on_map(operand, _levels(operand, call, known)) for operand in terms.values())
+        constant_terms = (
+            self._constant(op, constant, call, _levels(found_as[op], call, known))
+            for op, constant in constants.values()
+        )
         values: dict[Site, CutValue] = {}
         for key in (*cuts, *numbers):
             if site := stacks.resolve(key[1]):
@@ -164,14 +170,15 @@ class LossTerms:
             is_scalar=op.is_scalar or bool(operand.added_by and operand.added_by.is_scalar),
         )
 
-    def _constant(self, op: Op, constant: Constant, total: Operand, call: Site) -> Term:
+    def _constant(self, op: Op, constant: Constant, call: Site, above: list[Level]) -> Term:
         position, cuts, is_scalar, is_number = constant
         added_at = stacks.resolve(op.stack)
-        name, part = name_and_part([Level(added_at or call, position, (), is_scalar), *_levels(total, call)])
+        name, part = name_and_part([Level(added_at or call, position, (), is_scalar), *above])
         return Term(None, added_at, position, frozenset(), self._cuts(cuts), is_scalar, is_number, name, part)
 
-    def _on_map(self, term: Term, operand: Operand, call: Site) -> Term:
-        name, part = name_and_part(list(_levels(operand, call)))
+    def _on_map(self, operand: Operand, levels: list[Level]) -> Term:
+        term = self._term(operand)
+        name, part = name_and_part(levels)
         flattened = term.reaches - self._with_slope(operand.node) if self._has_flat_op else frozenset()
         return term._replace(name=name, part=part, flattened=flattened)
 
@@ -186,7 +193,7 @@ class LossTerms:
         return frozenset(info.leaf for info in found if info is not None and info.bit)
 
     def name_of(self, operand: Operand, call: Site) -> str:
-        return name_and_part(list(_levels(operand, call)))[0]
+        return name_and_part(_levels(operand, call, {}))[0]
 
     def _cuts(self, cuts: Cuts) -> tuple[GraphCut, ...]:
         return self._dependencies.describe({key: mask for key, mask in cuts.items() if key != FROZEN} or NO_CUTS)
@@ -214,20 +221,30 @@ class LossTerms:
             yield LooseLoss(site, self._tensors.leaves(parameters), tuple(others) if used else ())
 
 
-def _levels(term: Operand, call: Site) -> Iterator[Level]:
+def _levels(term: Operand, call: Site, known: _Levels) -> list[Level]:
     """From a term up to the whole loss. Factors keep the sum and the position of what they multiply."""
-    seen = set()
+    chains = []
+    above: list[Level] = []
     for _, group in groupby(_upwards(term), lambda operand: (operand.added_by, operand.position)):
         chain = list(group)
-        added_by, position = chain[0].added_by, chain[0].position
-        ops = [operand.op for operand in chain if operand.op]
-        made_at = tuple(filter(None, (stacks.resolve(op.stack) for op in ops)))
-        is_scalar = any(op.is_scalar for op in ops) or bool(added_by and added_by.is_scalar and added_by.name in ADDING)
-        used_at = stacks.resolve(added_by.stack) if added_by else call
-        level = Level(used_at or call, position if added_by else None, made_at, is_scalar)
-        if level not in seen:  # a loop adds at one line again and again
-            seen.add(level)
-            yield level
+        if id(chain[0]) in known:
+            above = known[id(chain[0])]
+            break
+        chains.append(chain)
+    for chain in reversed(chains):
+        level = _level(chain, call)
+        # A loop adds at one line again and again.
+        above = known[id(chain[0])] = [level, *(other for other in above if other != level)]
+    return above
+
+
+def _level(chain: list[Operand], call: Site) -> Level:
+    added_by, position = chain[0].added_by, chain[0].position
+    ops = [operand.op for operand in chain if operand.op]
+    made_at = tuple(filter(None, (stacks.resolve(op.stack) for op in ops)))
+    is_scalar = any(op.is_scalar for op in ops) or bool(added_by and added_by.is_scalar and added_by.name in ADDING)
+    used_at = stacks.resolve(added_by.stack) if added_by else call
+    return Level(used_at or call, position if added_by else None, made_at, is_scalar)
 
 
 def _upwards(operand: Operand | None) -> Iterator[Operand]:
