@@ -11,7 +11,7 @@ ON_ENGINE_THREAD = tests/process/test_cases.py tests/process/test_coexistence.py
 
 # The status is 1, because the demo has a bug to find.
 demo: .venv/ready
-	$(BIN)/graphcheck run fixtures/forum/vaegan_decoder_then_encoder.py; test $$? -eq 1
+	$(BIN)/graphcheck run examples/vaegan.py; test $$? -eq 1
 
 quick: .venv/tools-ready
 	$(BIN)/pytest -q tests/quick -m 'not slow'

@@ -1,6 +1,6 @@
 """Rewrite what is generated: the report in README.md, its picture docs/vaegan.svg, and docs/rules.md."""
 
-import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -9,15 +9,14 @@ from pathlib import Path
 from graphcheck.report import explain
 
 ROOT = Path(__file__).resolve().parent.parent
-EXAMPLE = ROOT / "fixtures" / "forum" / "vaegan_decoder_then_encoder.py"
+EXAMPLE = ROOT / "examples" / "vaegan.py"
 BEGIN, END = "<!-- report -->\n", "<!-- /report -->"
 
 
 def diagnose_example() -> tuple[str, str]:
     """The terminal report and the picture."""
-    script = re.sub(r"^# case:.*\n| +# @(blame|use)$", "", EXAMPLE.read_text(encoding="utf-8"), flags=re.MULTILINE)
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "train.py").write_text(script, encoding="utf-8")
+        shutil.copy(EXAMPLE, Path(folder, "train.py"))
         command = [sys.executable, "-m", "graphcheck", "run", "--svg", "train.svg", "train.py"]
         run = subprocess.run(command, cwd=folder, capture_output=True, encoding="utf-8")
         if run.returncode != 1 or "error[" not in run.stderr or "Traceback" in run.stderr:

@@ -237,7 +237,7 @@ class Backward:
     built: int  # the clock when the loss was computed
     reaches: Leaves
     nearest: Leaves
-    layers: tuple[Layer, ...]  # in forward order, as first seen at this site
+    layers: tuple[Layer, ...]  # in forward order, as the second call from this site had them
     cuts: tuple[GraphCut, ...]
     escapes: tuple[GraphCut, ...]  # values that left torch since the last backward, wherever they went
     switched: dict[Leaf, Site | None]  # requires_grad differs from the forward's; with the line that last set it
