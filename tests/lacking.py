@@ -7,7 +7,10 @@ import torch
 from graphcheck.torch_api import internals
 
 LACKS = {
-    "fused optimizers on the CPU": (torch.__version__ < "2.4", r"fused|test_a_silent_overwrite_is_reported_exactly"),
+    "fused optimizers on the CPU": (
+        torch.__version__ < "2.4",
+        r"fused|test_a_silent_overwrite_is_reported_exactly|test_monitor_really_runs",
+    ),
     "selective checkpointing": (torch.__version__ < "2.4", r"selective"),
     "custom operators": (torch.__version__ < "2.4", r"a custom operator"),
     "full jagged tensors": (torch.__version__ < "2.5", r"ok_nested_tensors"),
@@ -24,7 +27,10 @@ LACKS = {
         r"unsynced-gradient|for one DDP forward|two_ranks",
     ),
     "indexing that modes see": (not internals.MODES_SEE_ASSIGNMENT, r"view = out\[:2\]"),
-    "slots that show their hooks": (not internals.SLOTS_SHOW_CONTENT, r"none_of_the_programs_code_runs"),
+    "slots that show their hooks": (
+        not internals.SLOTS_SHOW_CONTENT,
+        r"none_of_the_programs_code_runs|ok_user_saved_tensor_hooks",
+    ),
 }
 
 

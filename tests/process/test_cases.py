@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from graphcheck.report.json import document
-from graphcheck.torch_api import internals
 from tests import cases
 from tests.cases import assert_diagnosed, each
 from tests.support import observe, run_plainly
@@ -30,8 +29,6 @@ def test_a_bug_gets_its_rule_lines_and_names(case, project):
 
 @each([case for case in IN_A_FORK if case.is_clean])
 def test_a_correct_program_raises_no_alarm_and_prints_the_same(case, project):
-    if "_raw_saved_" in case.source and not internals.SLOTS_SHOW_CONTENT:
-        pytest.skip("this torch does not let graphcheck chain the hooks of one slot")
     path = project(case.source, prelude="")
     observed = observe(path, locate=False, on_main_thread=True)
     assert not case.alarms(document(observed.result))

@@ -34,6 +34,8 @@ IDIOMS = [
     "assert out.new_ones(5, dtype=torch.long).sum().tolist() == 5 and labels.to(out.device).tolist()[:3] == [0, 1, 2]",
     "torch.save(net.state_dict(), 'w.pt'); __import__('copy').deepcopy(net).load_state_dict(torch.load('w.pt'))",
     "torch.save(optimizer.state_dict(), 'o.pt'); optimizer.load_state_dict(torch.load(open('o.pt', 'rb')))",
+    "torch.save(labels, 'a.pt'); kept = torch.load('a.pt'); open('a.pt', 'w').close(); assert kept.sum() == 4",
+    "torch.save(net, 'a.pt'); new = torch.load('a.pt', weights_only=False); open('a.pt', 'w'); repr([*new.buffers()])",
     "nn.init.trunc_normal_(nn.Linear(3, 3).weight, std=0.02, a=-0.04, b=0.04); nn.init.orthogonal_(out.detach() + 1)",
     "with torch.autocast('cpu'): assert net[0](x).dtype == torch.bfloat16",
     "assert torch.cat([out.detach()] * 2, out=torch.empty(0)).shape == (10, 3)",

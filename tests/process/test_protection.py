@@ -151,6 +151,12 @@ FILE_OPERATIONS = """
 """
 
 
+def printed_by(project):
+    """Python 3.10 keeps the frame that raises an error again."""
+    text = project.result.stdout
+    return (text.replace(", '__call__'", "") if sys.version_info < (3, 11) else text).splitlines()
+
+
 @each_level
 def test_file_operations_behave_as_on_real_files(project, kernel):
     with closing(sqlite3.connect(project.folder / "runs.db")) as database:
@@ -158,9 +164,7 @@ def test_file_operations_behave_as_on_real_files(project, kernel):
     project.dry_run(FILE_OPERATIONS, kernel=kernel)
     plain = subprocess.run([sys.executable, "-B", "train.py"], cwd=project.folder, capture_output=True, text=True)
     assert plain.returncode == 0, plain.stderr
-    # Python 3.10 keeps the frame that raises an error again.
-    printed = project.result.stdout.replace(", '__call__'", "") if sys.version_info < (3, 11) else project.result.stdout
-    assert printed.splitlines() == plain.stdout.splitlines()
+    assert printed_by(project) == plain.stdout.splitlines()
 
 
 @each_level
@@ -261,7 +265,7 @@ def test_an_early_landlock_stops_all_but_truncation(project, monkeypatch, versio
     # Version 1 forbids every move between folders, even inside the scratch folder.
     project.dry_run(FILE_OPERATIONS.replace('put("twin", "#", "a"), ', ""))
     plain = subprocess.run([sys.executable, "-B", "train.py"], cwd=project.folder, capture_output=True, text=True)
-    assert project.result.stdout.splitlines() == plain.stdout.splitlines()
+    assert printed_by(project) == plain.stdout.splitlines()
 
 
 def test_a_missing_launcher_is_reported(project):

@@ -1,9 +1,6 @@
 """The labelled programs, through the real recorder, as far as a dry run would go."""
 
-import pytest
-
 from graphcheck.report.json import document
-from graphcheck.torch_api import internals
 from tests import cases
 from tests.cases import assert_diagnosed, each
 from tests.support import observe_here
@@ -18,7 +15,5 @@ def test_a_bug_gets_its_rule_lines_and_names(case, project):
 
 @each([case for case in HERE if case.is_clean])
 def test_a_correct_program_that_is_cut_short_raises_no_alarm(case, project):
-    if "_raw_saved_" in case.source and not internals.SLOTS_SHOW_CONTENT:
-        pytest.skip("this torch does not let graphcheck chain the hooks of one slot")
     report = document(observe_here(project(case.source, prelude=""), steps=2).result)
     assert report["backwards"] and not case.alarms(report)

@@ -55,18 +55,23 @@ def _archive_behind(file: Any) -> str | None:
 
 
 def _without_values(loaded: Any) -> Any:
-    """Integers stay real, as do single numbers, such as an optimizer's count of steps."""
+    """Integers stay real, as do single numbers, such as an optimizer's count of steps.
+
+    Those are copied out of the mapped file, which the script may write again.
+    """
     for tensor in _tensors_inside(loaded):
-        if memory.can_be_weight(tensor) and not memory.is_hollow(tensor):
-            with internals.without_torch_function():
-                if tensor.dim():
-                    tensor.data = memory.hollow_like(tensor)
+        with internals.without_torch_function():
+            if internals.has_storage(tensor) and not memory.is_hollow(tensor):
+                is_weight = memory.can_be_weight(tensor) and tensor.dim()
+                tensor.data = memory.hollow_like(tensor) if is_weight else tensor.detach().clone()
     return loaded
 
 
 def _tensors_inside(value: Any) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
+    elif isinstance(value, torch.nn.Module):
+        yield from value.buffers()
     elif isinstance(value, dict | list | tuple):
         for member in value.values() if isinstance(value, dict) else value:
             yield from _tensors_inside(member)

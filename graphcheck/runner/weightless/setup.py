@@ -66,10 +66,14 @@ def _give_stand_ins(name: str, stand_ins: StandInLog) -> None:
 
 def _enter_in_every_thread(stand_ins: StandInLog) -> None:
     bootstrap = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
+    held = threading.local()  # torch 2.3 frees a mode that only its stack holds, when a tensor is printed
+
+    def enter() -> None:
+        held.mode = WeightlessMode(stand_ins).__enter__()  # type: ignore[no-untyped-call]
 
     def _bootstrap_inner(thread: threading.Thread) -> None:
-        WeightlessMode(stand_ins).__enter__()  # type: ignore[no-untyped-call]
+        enter()
         bootstrap(thread)
 
     threading.Thread._bootstrap_inner = _bootstrap_inner  # type: ignore[attr-defined]
-    WeightlessMode(stand_ins).__enter__()  # type: ignore[no-untyped-call]
+    enter()
