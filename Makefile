@@ -33,19 +33,21 @@ docs: .venv/ready
 	$(BIN)/python docs/readme_figures.py
 
 cost: .venv/frameworks-ready
+	$(BIN)/python -m benchmarks.step_cost
 	$(BIN)/python -m benchmarks.cost
 	$(BIN)/python -m benchmarks.monitor_cost
 	$(BIN)/python -m benchmarks.no_weights
 
 accuracy: .venv/frameworks-ready
 	$(BIN)/python -m benchmarks.accuracy
+	$(BIN)/python -m benchmarks.sweep
 
 # In the active environment, which has to have a torch that sees the GPU. graphcheck and pytest are installed into it.
 test-gpu:
 	$(PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'this torch sees no CUDA device')"
 	$(PYTHON) -m pip install -q -e . pytest numpy
 	$(PYTHON) -m pytest -q -rs tests/process/test_cuda.py; status=$$?; \
-	$(PYTHON) -m benchmarks.cost --device cuda --rounds 1 && exit $$status
+	$(PYTHON) -m benchmarks.step_cost --device cuda --rounds 5 && exit $$status
 
 # Needs Debian's wine and wine64.
 test-windows:

@@ -1,4 +1,4 @@
-"""What graphcheck costs, as ratios to plain PyTorch. The variants take turns, so that noise hits them alike."""
+"""What the command costs in memory, at its start, and as a pattern grows. step_cost.py has the time of a step."""
 
 import argparse
 import os
@@ -13,51 +13,26 @@ from pathlib import Path
 import psutil
 
 from benchmarks import patterns
-from graphcheck import rules
 
 HERE = Path(__file__).parent
 FORUM = HERE.parent / "fixtures/forum"
 LATE = HERE.parent / "fixtures/late"
 GRAPHCHECK = [sys.executable, "-m", "graphcheck"]
 WATCHED = [*GRAPHCHECK, "run", "--to-end", HERE / "workloads.py"]
-VARIANTS = {
-    "plain": [sys.executable, HERE / "workloads.py"],
-    "graphcheck": WATCHED,
-    "NaN locating": [*WATCHED[:-1], "--select", ",".join(rules.all_rules()), WATCHED[-1]],
-    "anomaly mode": [sys.executable, HERE / "workloads.py", "--anomaly"],
-}
-LOOPS = {
-    "mlp": ["mlp", "--steps", "1000"],
-    "gru": ["gru", "--steps", "60"],
-    "gru, 10 times the graph": ["gru", "--size", "500", "--steps", "10"],
-    "convgan": ["convgan", "--steps", "40"],
-    "transformer": ["transformer", "--steps", "20"],
-}
-
-
-def measure(variant, arguments):
-    """CPU seconds for a step, and the script's peak memory in MB."""
-    done = subprocess.run([*VARIANTS[variant], *arguments], capture_output=True, text=True, check=True)
-    return tuple(map(float, done.stdout.split()))
+STEPS = {"mlp": 1000, "gru": 60, "convgan": 40, "transformer": 20, "large": 3}
 
 
 def row(*cells):
     print("| " + " | ".join(cells) + " |", flush=True)
 
 
-def per_step(rounds, device):
-    others = list(VARIANTS)[1:]
-    row("loop", "plain, ms a step", *others, "peak memory")
-    row(*["---"] * 6)
-    for name, arguments in LOOPS.items():
-        turns = [
-            {variant: measure(variant, [*arguments, "--device", device]) for variant in VARIANTS} for _ in range(rounds)
-        ]
-        # Other load only ever slows a run down, so each variant's best turn is the truest.
-        plain, *best = (min(turn[variant][0] for turn in turns) for variant in VARIANTS)
-        ratios = [seconds / plain for seconds in best]
-        memory = statistics.median(turn["graphcheck"][1] / turn["plain"][1] for turn in turns)
-        row(name, f"{plain * 1000:.2f}", *(f"{ratio:.2f}" for ratio in (*ratios, memory)))
+def peak_memory():
+    row("loop", "plain, MB", "graphcheck")
+    row(*["---"] * 3)
+    for name, steps in STEPS.items():
+        commands = ([*start, name, "--steps", str(steps)] for start in ([sys.executable, WATCHED[-1]], WATCHED))
+        plain, watched = (float(subprocess.run(words, capture_output=True, check=True).stdout) for words in commands)
+        row(name, f"{plain:,.0f}", f"{watched / plain:.2f}")
 
 
 def growth(rounds):
@@ -74,9 +49,11 @@ def growth(rounds):
         row(pattern.__name__, str(size), f"{small:.2f}", f"{large:.2f}", f"{large / small:.1f}")
 
 
-def large_model():
-    (_, plain), (_, watched) = (measure(variant, ["large", "--steps", "3"]) for variant in ("plain", "graphcheck"))
-    print(f"\nlarge: peak memory {watched / plain:.2f} times plain's {plain:.0f} MB")
+def refusal():
+    start = time.perf_counter()
+    done = subprocess.run([*GRAPHCHECK, "run", patterns.__file__, "endless_graph", "0"], capture_output=True, text=True)
+    assert done.returncode == 2 and "the limit" in done.stderr, done.stderr
+    print(f"\na graph that grows without end is refused after {time.perf_counter() - start:.1f} s")
 
 
 def long_run(steps):
@@ -90,7 +67,7 @@ def long_run(steps):
                     parent = max(parent, run.memory_info().rss)
                     disk = max(disk, sum(path.stat().st_size for path in Path(scratch).rglob("*") if path.is_file()))
                 time.sleep(0.2)
-            return float(run.stdout.read().split()[1]), parent / 2**20, disk / 2**20
+            return float(run.stdout.read()), parent / 2**20, disk / 2**20
 
 
 def wall_seconds(command):
@@ -120,13 +97,10 @@ def later_phases(rounds):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--device", default="cpu", help="on any other, only the cost of a step is measured")
-    options = parser.parse_args()
-    per_step(rounds := options.rounds, options.device)
-    if options.device != "cpu":
-        sys.exit()
+    rounds = parser.parse_args().rounds
+    peak_memory()
     growth(rounds)
-    large_model()
+    refusal()
     for steps in (2_000, 20_000):
         print("{:,} steps: script {:.1f} MB, parent {:.1f} MB, on disk {:.3f} MB".format(steps, *long_run(steps)))
     start_up(rounds)

@@ -82,6 +82,14 @@ def many_learners(size):
             optimizer.step()
 
 
+def endless_graph(_):
+    """It heads past the limit on saved tensors."""
+    cell = nn.Linear(4, 4)
+    state = torch.ones(1, 4)
+    while True:
+        state = cell(state).tanh()
+
+
 SIZES = {
     written_recurrence: 30,
     reassigned_recurrence: 30,

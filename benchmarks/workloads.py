@@ -1,14 +1,11 @@
-"""Correct training loops that time themselves: workloads.py NAME [--anomaly] [--steps N] [--size N].
+"""Correct training loops. As a script, it runs one and prints the peak memory in MB.
 
-Prints the median CPU seconds per step and the peak memory in MB. `mlp` and `gru` are bound by the cost per op,
-`convgan` and `transformer` by arithmetic, and `large` fills 2 GB with its weights and activations. --size is the number
-of time steps of `gru`, and so the size of its graph.
+`mlp` and `gru` are bound by the cost per op, `convgan` and `transformer` by arithmetic, and `large` fills 2 GB with its
+weights and activations. The size is the number of time steps of `gru`, and so the size of its graph.
 """
 
 import argparse
 import resource
-import statistics
-import time
 from collections.abc import Callable
 
 import torch
@@ -87,33 +84,17 @@ def large(_: int) -> Step:
     return lambda: update(optimizer, wide(few).mean() + narrow(many).mean())
 
 
-def device_clock() -> float:
-    torch.cuda.synchronize()
-    return time.perf_counter()
-
-
 WORKLOADS = {workload.__name__: workload for workload in (mlp, tiny, gru, convgan, transformer, large)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", choices=WORKLOADS)
-    parser.add_argument("--anomaly", action="store_true")
     parser.add_argument("--steps", type=int, default=40)
-    parser.add_argument("--size", type=int, default=50)
-    parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
 
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    torch.set_anomaly_enabled(options.anomaly, True)
-    clock = time.process_time
-    if options.device != "cpu":
-        torch.set_default_device(options.device)
-        clock = device_clock
-    step = WORKLOADS[options.name](options.size)
-    seconds = []
+    step = WORKLOADS[options.name](50)
     for _ in range(options.steps):
-        start = clock()
         step()
-        seconds.append(clock() - start)
-    print(statistics.median(seconds), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
