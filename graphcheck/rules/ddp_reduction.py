@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from graphcheck import phrases
 from graphcheck.analysis.analysis import Analysis
 from graphcheck.findings import Finding, Fix, Label
-from graphcheck.rules._rule import Rule, tensors
+from graphcheck.rules._rule import Rule, finding
 from graphcheck.trace import FailedReduction
 
 
@@ -16,21 +16,20 @@ def check(analysis: Analysis) -> Iterator[Finding]:
     leaves = event.twice or event.idle
     names = phrases.listed(sorted(map(phrases.leaf, leaves)))
     message, notes, fixes = _marked_twice(event, names) if event.twice else _never_marked(event, names)
-    yield Finding(
-        rule=RULE.name,
-        severity="error",
-        message=message,
-        blame=event.site.span,
+    yield finding(
+        RULE,
+        "error",
+        message,
+        event.site,
+        None,
+        leaves,
         silent=False,
-        tensors=tensors(leaves),
         fixes=tuple(fixes),
         labels=(Label(event.site.span, "expects one gradient for each parameter in every iteration", primary=True),),
         notes=tuple(notes),
         raised=event.message[:80],
         only_if_fatal=True,
         subject=event,
-        leaves=leaves,
-        sites=(event.site, None),
     )
 
 

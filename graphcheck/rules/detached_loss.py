@@ -7,7 +7,7 @@ from graphcheck import phrases
 from graphcheck.analysis.analysis import Analysis
 from graphcheck.findings import Finding, Fix, Label
 from graphcheck.rules import _cuts
-from graphcheck.rules._rule import BACKWARD, Rule, labels, tensors
+from graphcheck.rules._rule import BACKWARD, Rule, finding, labels
 from graphcheck.source import files
 from graphcheck.trace import GraphCut, Leaves, NoGraph, Site, all_of
 
@@ -65,21 +65,19 @@ def check(analysis: Analysis) -> Iterator[Finding]:
             )
         ]
     leaves = all_of(cut.leaves for cut in causes)
-    yield Finding(
-        rule=RULE.name,
-        severity="error",
-        message=message,
-        blame=blame.span,
-        use=backward.site.span,
+    yield finding(
+        RULE,
+        "error",
+        message,
+        blame,
+        backward.site,
+        leaves,
         silent=False,
-        tensors=tensors(leaves),
         fixes=tuple(dict.fromkeys(fixes)),
         labels=tuple(marks),
         notes=tuple(notes),
         raised=event.message,
         only_if_fatal=True,
-        leaves=leaves,
-        sites=(blame, backward.site),
     )
 
 

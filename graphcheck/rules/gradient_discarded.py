@@ -7,7 +7,7 @@ from graphcheck.analysis.analysis import Analysis
 from graphcheck.analysis.ledger import ShortGroup
 from graphcheck.findings import Finding, Fix
 from graphcheck.rules import _unstepped
-from graphcheck.rules._rule import BACKWARD, CLEAR, STEP, Rule, finding, labels, tensors
+from graphcheck.rules._rule import BACKWARD, CLEAR, STEP, Rule, finding, labels
 
 
 def check(analysis: Analysis) -> Iterator[Finding]:
@@ -82,17 +82,15 @@ def _before_steps(analysis: Analysis) -> Iterator[Finding]:
         blame = clear or step.site
         clearing = phrases.code(clear.span) if clear and phrases.makes_call(clear, *CLEAR) else "clearing .grad"
         left = "has nothing left to apply" if total else "applies only the last of them"
-        yield Finding(
-            rule=RULE.name,
-            severity="error" if total else "warning",
-            message=(
-                f"{clearing} throws away the gradient of {phrases.loss(backward.site)} before {name}.step() applies it"
-            ),
-            blame=blame.span,
-            use=backward.site.span,
+        yield finding(
+            RULE,
+            "error" if total else "warning",
+            f"{clearing} throws away the gradient of {phrases.loss(backward.site)} before {name}.step() applies it",
+            blame,
+            backward.site,
+            leaves,
             count=counted.count,
             optimizer=name,
-            tensors=tensors(leaves),
             fixes=(
                 Fix(
                     "reorder",
@@ -105,9 +103,7 @@ def _before_steps(analysis: Analysis) -> Iterator[Finding]:
                 *labels(step.site, f"{left}", number=3, primary=not clear, calls=STEP),
             ),
             notes=() if total else ("this is right as it is only if those batches are dropped on purpose",),
-            leaves=leaves,
             subject=counted.first,
-            sites=(blame, backward.site),
         )
 
 

@@ -6,7 +6,7 @@ from graphcheck import phrases
 from graphcheck.analysis.analysis import Analysis
 from graphcheck.analysis.ledger import Leak, Ledger, MixedGradient
 from graphcheck.findings import Finding, Fix, Severity
-from graphcheck.rules._rule import BACKWARD, STEP, Rule, labels, tensors
+from graphcheck.rules._rule import BACKWARD, STEP, Rule, finding, labels
 from graphcheck.trace import Backward, Leaves, Optimizer
 
 
@@ -15,9 +15,9 @@ def check(analysis: Analysis) -> Iterator[Finding]:
     for counted in analysis.ledger.mixes.values():
         mix = counted.first
         key = mix.step.optimizer.name, mix.foreign.site
-        if key not in reported and (finding := _judge(analysis.ledger, mix, counted.count)):
+        if key not in reported and (found := _judge(analysis.ledger, mix, counted.count)):
             reported.add(key)
-            yield finding
+            yield found
 
 
 def _judge(ledger: Ledger, mix: MixedGradient, count: int) -> Finding | None:
@@ -72,15 +72,15 @@ def _finding(mix: MixedGradient, count: int, severity: Severity, leaves: Leaves,
         fixes = [Fix(fix.kind, f"if it is not, {fix.summary}") for fix in fixes[:1]]
     verb = "also goes into" if severity == "note" else "leaks into"
     caveat = f"this is right as it is only if {loss} is meant to train {networks} too"
-    return Finding(
-        rule=RULE.name,
-        severity=severity,
-        message=f"the gradient of {loss} {verb} {networks}, and {optimizer.name}.step() applies it",
-        blame=foreign.site.span,
-        use=mix.step.site.span,
+    return finding(
+        RULE,
+        severity,
+        f"the gradient of {loss} {verb} {networks}, and {optimizer.name}.step() applies it",
+        foreign.site,
+        mix.step.site,
+        leaves,
         count=count,
         optimizer=optimizer.name,
-        tensors=tensors(leaves),
         fixes=tuple(fixes),
         labels=(
             *labels(
@@ -101,9 +101,7 @@ def _finding(mix: MixedGradient, count: int, severity: Severity, leaves: Leaves,
             *labels(mix.step.site, "applies the sum of both", number=3, calls=STEP),
         ),
         notes=(caveat,),
-        leaves=leaves,
         subject=Leak(mix, owner),
-        sites=(foreign.site, mix.step.site),
     )
 
 

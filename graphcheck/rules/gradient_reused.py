@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from graphcheck import phrases
 from graphcheck.analysis.analysis import Analysis
 from graphcheck.findings import Finding, Fix
-from graphcheck.rules._rule import BACKWARD, STEP, Rule, finding, labels, tensors
+from graphcheck.rules._rule import BACKWARD, STEP, Rule, finding, labels
 
 
 def check(analysis: Analysis) -> Iterator[Finding]:
@@ -69,15 +69,15 @@ def _by_optimizers(analysis: Analysis) -> Iterator[Finding]:
         step, backward, leaves, backward_between = counted.first
         name = step.optimizer.name
         networks = phrases.networks(leaves)
-        yield Finding(
-            rule=RULE.name,
-            severity="error" if backward_between else "warning",
-            message=f"{name}.step() applies gradient that it has applied before",
-            blame=step.site.span,
-            use=backward.site.span,
+        yield finding(
+            RULE,
+            "error" if backward_between else "warning",
+            f"{name}.step() applies gradient that it has applied before",
+            step.site,
+            backward.site,
+            leaves,
             count=counted.count,
             optimizer=name,
-            tensors=tensors(leaves),
             fixes=(Fix("clear", f"call {name}.zero_grad() once between each step and the next backward"),),
             labels=(
                 *labels(backward.site, f"adds to the gradient of {networks}", number=1, calls=BACKWARD),
@@ -92,9 +92,7 @@ def _by_optimizers(analysis: Analysis) -> Iterator[Finding]:
             notes=()
             if backward_between
             else ("no backward lies between the two steps, so this is right if two steps on one gradient are meant",),
-            leaves=leaves,
             subject=counted.first,
-            sites=(step.site, backward.site),
         )
 
 

@@ -6,7 +6,7 @@ from graphcheck import phrases
 from graphcheck.analysis.analysis import Analysis
 from graphcheck.analysis.ledger import Switch
 from graphcheck.findings import Finding, Fix
-from graphcheck.rules._rule import BACKWARD, STEP, Rule, labels, tensors
+from graphcheck.rules._rule import BACKWARD, STEP, Rule, finding, labels
 from graphcheck.trace import Leaf
 
 
@@ -21,18 +21,15 @@ def check(analysis: Analysis) -> Iterator[Finding]:
     for (backward, set_at, step), count, leaves in groups.values():
         blame = set_at or backward.site
         networks = phrases.networks(leaves)
-        yield Finding(
-            rule=RULE.name,
-            severity="error",
-            message=(
-                "requires_grad is switched between forward and backward, so "
-                f"{step.optimizer.name} never trains {networks}"
-            ),
-            blame=blame.span,
-            use=backward.site.span,
+        yield finding(
+            RULE,
+            "error",
+            f"requires_grad is switched between forward and backward, so {step.optimizer.name} never trains {networks}",
+            blame,
+            backward.site,
+            leaves,
             count=count,
             optimizer=step.optimizer.name,
-            tensors=tensors(leaves),
             fixes=(
                 Fix(
                     "reorder",
@@ -46,8 +43,6 @@ def check(analysis: Analysis) -> Iterator[Finding]:
                 *labels(step.site, "skips them", number=3, calls=STEP),
             ),
             notes=("a parameter gets gradient only if the flag is on both at the forward and at the backward",),
-            leaves=frozenset(leaves),
-            sites=(blame, backward.site),
         )
 
 

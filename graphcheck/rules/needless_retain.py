@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from graphcheck import phrases
 from graphcheck.analysis.analysis import Analysis
 from graphcheck.findings import Finding, Fix
-from graphcheck.rules._rule import BACKWARD, Rule, labels
+from graphcheck.rules._rule import BACKWARD, Rule, finding, labels
 
 
 def check(analysis: Analysis) -> Iterator[Finding]:
@@ -24,15 +24,16 @@ def check(analysis: Analysis) -> Iterator[Finding]:
             if site in lifetimes.gradients_in_losses:
                 penalty = "its result goes into a loss, but has no graph: a gradient penalty needs create_graph=True"
                 fixes.insert(0, Fix("create-graph", penalty))
-            yield Finding(
-                rule=RULE.name,
-                severity="note",
-                message=f"{phrases.backward(site)} keeps its graph, but no later backward used it",
-                blame=site.span,
+            yield finding(
+                RULE,
+                "note",
+                f"{phrases.backward(site)} keeps its graph, but no later backward used it",
+                site,
+                None,
+                (),
                 count=runs[line],
                 fixes=tuple(fixes),
                 labels=tuple(labels(site, "keeps every activation in memory", primary=True, calls=BACKWARD)),
-                sites=(site, None),
             )
 
 

@@ -9,7 +9,7 @@ from graphcheck.analysis.analysis import Analysis
 from graphcheck.analysis.ledger import Account, Ledger
 from graphcheck.findings import Finding, Fix, Label, Severity
 from graphcheck.rules import _cuts
-from graphcheck.rules._rule import BACKWARD, STEP, Rule, labels, tensors
+from graphcheck.rules._rule import BACKWARD, STEP, Rule, finding, labels
 from graphcheck.trace import Backward, FailedScaler, GraphCut, Leaves, Site, all_of
 
 
@@ -26,11 +26,9 @@ def check(analysis: Analysis) -> Iterator[Finding]:
         # If all that it holds is frozen, that is a cause only where the gradient goes to no optimizer at all.
         trainable = step.trainable or (optimizer.parameters if _only_receivers(ledger) else frozenset())
         starved = trainable - ledger.deposited - account.updated
-        if starved and (
-            finding := _judge(ledger, account, starved, whole=starved == trainable and not account.updated)
-        ):
+        if starved and (found := _judge(ledger, account, starved, whole=starved == trainable and not account.updated)):
             named.add(optimizer.name)
-            yield finding
+            yield found
 
 
 def _judge(ledger: Ledger, account: Account, starved: Leaves, *, whole: bool) -> Finding | None:
@@ -142,19 +140,17 @@ def _finding(
     marks: list[Label],
     fix: Fix,
 ) -> Finding:
-    return Finding(
-        rule=RULE.name,
-        severity=severity,
-        message=message,
-        blame=blame.span,
-        use=use and use.span,
+    return finding(
+        RULE,
+        severity,
+        message,
+        blame,
+        use,
+        leaves,
         count=account.steps,
         optimizer=account.optimizer.name,
-        tensors=tensors(leaves),
         fixes=(fix,),
         labels=tuple(marks),
-        leaves=leaves,
-        sites=(blame, use),
     )
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from graphcheck import phrases
 from graphcheck.analysis.analysis import Analysis
 from graphcheck.findings import Finding, Fix, Severity
-from graphcheck.rules._rule import BACKWARD, STEP, Rule, labels, tensors
+from graphcheck.rules._rule import BACKWARD, STEP, Rule, finding, labels
 from graphcheck.torch_api.messages import NAN_GRADIENT
 from graphcheck.trace import Backward, Leaves, NanGradient, Site, Step
 
@@ -56,18 +56,16 @@ def _finding(
         )
     fate = f"{step.optimizer.name}.step() applies it" if step else fate
     blame = made_at or backward.site
-    return Finding(
-        rule=RULE.name,
-        severity=severity,
-        message=f"{loss} is finite but its gradient is not, and {fate}",
-        blame=blame.span,
-        use=backward.site.span,
+    return finding(
+        RULE,
+        severity,
+        f"{loss} is finite but its gradient is not, and {fate}",
+        blame,
+        backward.site,
+        leaves,
         optimizer=step.optimizer.name if step else None,
-        tensors=tensors(leaves),
         fixes=(fix,),
         labels=tuple(marks),
-        leaves=leaves,
-        sites=(blame, backward.site),
     )
 
 

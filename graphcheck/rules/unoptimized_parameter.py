@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from graphcheck import phrases
 from graphcheck.analysis.analysis import Analysis
 from graphcheck.findings import Finding, Fix, Label
-from graphcheck.rules._rule import Rule, finding, labels, tensors
+from graphcheck.rules._rule import Rule, finding, labels
 from graphcheck.trace import Leaf, Optimizer, Site
 
 _RENEWALS = 3
@@ -97,24 +97,21 @@ def _left_out(analysis: Analysis) -> Iterator[Finding]:
             "freeze",
             "if they are meant to stay fixed, call requires_grad_(False) on them, which saves their gradient too",
         )
-        yield Finding(
-            rule=RULE.name,
-            severity="warning" if training else "note",
-            message=(
-                f"no optimizer updates {networks}, though "
-                f"{'it gets' if len(phrases.groups(leaves)) == 1 else 'they get'} gradient"
-            ),
-            blame=blame.span,
+        yield finding(
+            RULE,
+            "warning" if training else "note",
+            f"no optimizer updates {networks}, though "
+            f"{'it gets' if len(phrases.groups(leaves)) == 1 else 'they get'} gradient",
+            blame,
+            None,
+            leaves,
             optimizer=optimizer.name,
-            tensors=tensors(leaves),
             fixes=(add, freeze)
             if training
             else (_REGISTER, freeze)
             if any(leaf.is_attribute for leaf in leaves)
             else (freeze,),
             labels=(Label(blame.span, f"leaves out {phrases.plural(len(leaves), 'parameter')}", primary=True),),
-            leaves=frozenset(leaves),
-            sites=(blame, None),
         )
 
 
