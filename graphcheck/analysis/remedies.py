@@ -66,7 +66,7 @@ def _for_step(clash: Clash) -> tuple[Remedy, ...]:
         return Remedy.MOVE_FORWARD, Remedy.DETACH
     if clash.is_carried:
         return (Remedy.DETACH,) if backward.forwarded else (Remedy.REDO_FORWARD,)
-    if not takes_inputs or own_forward_follows_step(clash):
+    if not takes_inputs or _own_forward_follows_step(clash):
         return (Remedy.REDO_FORWARD,)
     forward_follows = bool(clash.conflicts[0].forwarded_after_write)
     steps_again = any(isinstance(call, Step) and call.optimizer is optimizer for call in clash.conflicts[0].between)
@@ -79,7 +79,7 @@ def _for_step(clash: Clash) -> tuple[Remedy, ...]:
     return Remedy.MOVE_STEP, Remedy.REDO_FORWARD
 
 
-def own_forward_follows_step(clash: Clash) -> bool:
+def _own_forward_follows_step(clash: Clash) -> bool:
     """Whether the hurt loss itself has a part that was computed with the new weights."""
     stepped = clash.conflicts[0].written
     return any(layer.uses & stepped and layer.clock >= clash.write.clock for layer in clash.backward.layers)

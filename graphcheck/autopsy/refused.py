@@ -35,6 +35,6 @@ def findings(scene: Scene, kind: Unwritable) -> Iterator[Finding]:
             leaf = info.leaf
         name = leaf.name if leaf else scene.name_of(target)
         shape = shape_of(target)
-    analysis = Analysis(list)
+    analysis = Analysis()
     analysis.observe(RefusedWrite(scene.message, kind, scene.site, op, name, shape, leaf, None, None))
     return forbidden_inplace.check(analysis)

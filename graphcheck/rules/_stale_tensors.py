@@ -56,14 +56,14 @@ class ClashStory(Clash):
             ),
             fixes=tuple(fix_for(remedy, self, advice) for remedy in advice.offered),
             labels=(
-                Label(saved_at, f"{saves}", number=1),
-                *labels(write.site, f"{writes}", number=2, primary=True, calls=(write.op,), apart_from=backward.site),
+                Label(saved_at, saves, number=1),
+                *labels(write.site, writes, number=2, primary=True, calls=(write.op,), apart_from=backward.site),
                 *(
                     [Label(write.layer.built_at.span, "builds that layer")]
                     if write.layer and write.layer.built_at
                     else []
                 ),
-                *labels(backward.site, f"{needs}", number=3, calls=BACKWARD, apart_from=write.site),
+                *labels(backward.site, needs, number=3, calls=BACKWARD, apart_from=write.site),
             ),
             notes=tuple(notes),
             raised=VERSION_ERROR if main.raises else None,

@@ -45,9 +45,7 @@ def check(analysis: Analysis) -> Iterator[Finding]:
         blame = _cuts.blamed(causes[0])
         message = f"{loss} {problem}, because of {phrases.code(blame.span)}"
         for cut in causes[:_MAX_SHOWN]:
-            marks += labels(
-                _cuts.blamed(cut), f"{_cuts.effect(cut)}", number=1, primary=cut is causes[0], calls=(cut.kind,)
-            )
+            marks += labels(_cuts.blamed(cut), _cuts.effect(cut), number=1, primary=cut is causes[0], calls=(cut.kind,))
         marks += labels(backward.site, "finds no way back", number=2, calls=BACKWARD)
         if len(causes) > 1:
             notes.append("each of these cuts lies on a way to the loss; one of them may be meant, as for a target")

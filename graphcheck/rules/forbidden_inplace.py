@@ -42,7 +42,7 @@ def check(analysis: Analysis) -> Iterator[Finding]:
         )
     else:
         notes.append("no_grad or .data would stop the error, and the written value would get no gradient")
-    marks = [Label(event.made_at.span, f"{origin}", number=1)] if event.made_at else []
+    marks = [Label(event.made_at.span, origin, number=1)] if event.made_at else []
     yield Finding(
         rule=RULE.name,
         severity="error",

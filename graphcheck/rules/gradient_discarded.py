@@ -100,7 +100,7 @@ def _before_steps(analysis: Analysis) -> Iterator[Finding]:
             labels=(
                 *labels(backward.site, f"computes gradients for {phrases.networks(leaves)}", number=1, calls=BACKWARD),
                 *(labels(clear, "clears them", number=2, primary=True, calls=CLEAR) if clear else ()),
-                *labels(step.site, f"{left}", number=3, primary=not clear, calls=STEP),
+                *labels(step.site, left, number=3, primary=not clear, calls=STEP),
             ),
             notes=() if total else ("this is right as it is only if those batches are dropped on purpose",),
             subject=counted.first,

@@ -121,7 +121,7 @@ def _cut_off(account: Account, cut: GraphCut, backward: Backward, severity: Seve
     assert account.last_step is not None
     blame = _cuts.blamed(cut)
     name = account.optimizer.name
-    marks = labels(blame, f"{_cuts.effect(cut)}", number=1, primary=True, calls=(cut.kind,))
+    marks = labels(blame, _cuts.effect(cut), number=1, primary=True, calls=(cut.kind,))
     marks += labels(backward.site, "stops at that cut", number=2, calls=BACKWARD)
     marks += labels(account.last_step.site, "has no gradient for them", number=3, calls=STEP)
     message = (

@@ -18,7 +18,7 @@ def check(analysis: Analysis) -> Iterator[Finding]:
             continue
         if pace.is_orphaned and (step := pace.successor_step):
             if step.optimizer not in scheduled and not pace.schedule.optimizer.auxiliary:
-                yield _orphaned(pace, pace.site, step)
+                yield _orphaned(pace.site, step)
         elif pace.has_overrun and pace.last_step and pace.per_update >= (1 if pace.schedule.is_periodic else 2):
             yield _overrun(pace, pace.site, pace.last_step)
 
@@ -63,7 +63,7 @@ def _overrun(pace: Pace, site: Site, step: Step) -> Finding:
     )
 
 
-def _orphaned(pace: Pace, site: Site, step: Step) -> Finding:
+def _orphaned(site: Site, step: Step) -> Finding:
     name = step.optimizer.name
     marks = labels(site, "sets the rate of the old one", number=2, primary=True, calls=STEP)
     marks += labels(step.site, "keeps the rate that it was made with", number=3, calls=STEP)
