@@ -93,7 +93,7 @@ class LiveReport(Report):
     def _explain(self, error: BaseException) -> None:
         """Attach the findings that this error is about, once."""
         text = text_of(error)
-        found = [f for f in suggest(self._check.result()).findings if f.raised and f.raised in text]
+        found = [f for f in suggest(self._check.result()).findings if f.explains(text)]
         recent = [call.site for call in self._check.analysis.history.recent if isinstance(call, Backward)][-1:]
         found = [finding for finding in found if finding.sites[1] in recent] or found
         if found:
@@ -150,7 +150,7 @@ def assert_clean(
         with watching(report):
             value = function(*args, **kwargs)
     except Exception as error:
-        if any(finding.raised and finding.raised in text_of(error) for finding in report.findings):
+        if any(finding.explains(text_of(error)) for finding in report.findings):
             raise AssertionError(str(report)) from error
         raise
     if (result := report._result()).status:

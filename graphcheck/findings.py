@@ -117,6 +117,10 @@ class Finding:
     def has_diff(self) -> bool:
         return any(fix.diff for fix in self.fixes)
 
+    def explains(self, error_text: str) -> bool:
+        """Whether it is about the error with this text."""
+        return bool(self.raised and self.raised in error_text)
+
 
 def by_cause(found: Iterable[Finding]) -> list[list[Finding]]:
     """Those of one cause are shown together, and count as one."""
@@ -202,7 +206,7 @@ class Result:
     @property
     def unexplained(self) -> LastError | None:
         """The error that ended the run, if it came from a backward or a scaler and no rule is about it."""
-        is_explained = any(each.raised and each.raised in self.crash for each in (*self.findings, *self.suppressed))
+        is_explained = any(each.explains(self.crash) for each in (*self.findings, *self.suppressed))
         error = self.last_error
         return (
             error

@@ -179,7 +179,7 @@ class Monitor:
         if window:
             self._logbook.note_window(window.result(has_finished=error is None).ended(ending, detail, crash))
         cause = error and messages.explicable(error)
-        if cause and not any(each.raised and each.raised in crash for each in self._result().findings):
+        if cause and not any(each.explains(crash) for each in self._result().findings):
             self._logbook.note_findings(examine(cause, self._seen_steps()))
         if self._routine.backwards or cause or self._result().findings:
             self._send(self._rank, replace(self._result(), ending=ending, detail=detail, crash=crash))
