@@ -179,6 +179,11 @@ class Ledger:
         return all_of(optimizer.parameters for optimizer in self.accounts)
 
     @property
+    def updated(self) -> Leaves:
+        """The parameters that some step has had gradient for."""
+        return all_of(account.updated for account in self.accounts.values())
+
+    @property
     def waiting(self) -> list[Contribution]:
         """Gradient that no step has applied yet."""
         return [entry for entry in self._entries if not entry.applied]
@@ -208,7 +213,7 @@ class Ledger:
 
     def _forget_iteration(self) -> None:
         """What was skipped might have cleared or applied any gradient, so nothing is judged across a jump."""
-        self._entries = [entry for entry in self._entries if not entry.applied]
+        self._entries = self.waiting
         self._switched.clear()
         for account in self.accounts.values():
             account.jumped_at = account.steps

@@ -26,10 +26,15 @@ class Pace:
     _since_update: int = 0
 
     @property
+    def is_hurried(self) -> bool:
+        """Whether it steps often enough for an overrun to be reported. For a cosine, once for each update is enough."""
+        return self.per_update >= (1 if self.schedule.is_periodic else 2)
+
+    @property
     def updates_to_end(self) -> int | None:
-        """If it steps with every update, and its end would be news."""
+        """How many more steps of the optimizer would show an overrun. None if there is none to wait for."""
         length = self.schedule.length
-        if length is None or self.per_update < (1 if self.schedule.is_periodic else 2) or self.has_overrun:
+        if length is None or not self.is_hurried or self.has_overrun:
             return None
         return int(max(length[1] * 1.1 - self.position, 0) // self.per_update) + 2
 

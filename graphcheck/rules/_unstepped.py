@@ -5,7 +5,7 @@ from __future__ import annotations
 from graphcheck.analysis.analysis import Analysis
 from graphcheck.analysis.ledger import Account, Contribution
 from graphcheck.findings import Severity
-from graphcheck.trace import Leaves, all_of
+from graphcheck.trace import Leaves
 
 HABIT = 3  # backward calls; fewer may be a warm-up or a check
 
@@ -24,8 +24,7 @@ def accounts(analysis: Analysis) -> list[Account]:
 def is_wasted(analysis: Analysis, entry: Contribution, leaves: Leaves) -> bool:
     """Whether this backward serves no step and no reader, and no other optimizer trains these parameters."""
     ledger = analysis.ledger
-    trained = all_of(account.updated for account in ledger.accounts.values())
-    return not (entry.read or entry.inputs or ledger.appliers(entry.backward.site) or leaves & trained)
+    return not (entry.read or entry.inputs or ledger.appliers(entry.backward.site) or leaves & ledger.updated)
 
 
 def severity(analysis: Analysis) -> Severity:

@@ -19,7 +19,7 @@ def check(analysis: Analysis) -> Iterator[Finding]:
         if pace.is_orphaned and (step := pace.successor_step):
             if step.optimizer not in scheduled and not pace.schedule.optimizer.auxiliary:
                 yield _orphaned(pace.site, step)
-        elif pace.has_overrun and pace.last_step and pace.per_update >= (1 if pace.schedule.is_periodic else 2):
+        elif pace.has_overrun and pace.last_step and pace.is_hurried:
             yield _overrun(pace, pace.site, pace.last_step)
 
 

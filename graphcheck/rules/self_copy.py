@@ -6,14 +6,14 @@ from graphcheck import phrases
 from graphcheck.analysis.analysis import Analysis
 from graphcheck.findings import Finding, Fix
 from graphcheck.rules._rule import Rule, finding, labels
-from graphcheck.trace import Leaf, all_of
+from graphcheck.trace import Leaf
 
 
 def check(analysis: Analysis) -> Iterator[Finding]:
     by_hand = analysis.by_hand
     if not by_hand.onto_itself:
         return
-    trained = all_of(account.updated for account in analysis.ledger.accounts.values())
+    trained = analysis.ledger.updated
     # A network of which another part is really copied shares this part on purpose.
     copied = {leaf.modules[0] for sources in by_hand.real_copies.values() for leaf in sources if leaf and leaf.modules}
     reported: set[Leaf] = set()

@@ -12,7 +12,7 @@ from graphcheck.trace import Backward, Leaves, LooseLoss, all_of
 def check(analysis: Analysis) -> Iterator[Finding]:
     accounts = analysis.ledger.accounts.values()
     trainable = all_of(a.last_step.trainable for a in accounts if a.last_step and a.steps >= 2 and a.updated)
-    starved = trainable - all_of(account.updated for account in accounts)
+    starved = trainable - analysis.ledger.updated
     for (_, added_at), (earlier, latest) in analysis.losses.sums.items():
         if added_at or not (earlier and earlier.loss and latest.loss and latest.loss.loose):
             continue
