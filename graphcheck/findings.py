@@ -8,12 +8,13 @@ from enum import Enum, auto
 from typing import Literal, NamedTuple
 
 from graphcheck.analysis.flows import Flow
+from graphcheck.analysis.history import Call
 from graphcheck.analysis.ledger import Training
 from graphcheck.analysis.overwrites import Conflict
 from graphcheck.analysis.remedies import Advice
 from graphcheck.source.training_calls import Evidence
 from graphcheck.source.unreached import Coverage, Unreached
-from graphcheck.trace import Backward, GradientAccess, Graph, Leaves, Site, Span, Step
+from graphcheck.trace import Backward, Graph, Leaves, Site, Span
 
 Severity = Literal["error", "warning", "note"]
 
@@ -183,7 +184,7 @@ class Result:
     fault: str | None = None  # a failure of graphcheck's own
     training: tuple[Training, ...] = ()
     flow: Flow = field(default_factory=Flow)
-    timeline: tuple[Backward | Step | GradientAccess, ...] = ()  # the first calls of each kind, in order
+    timeline: tuple[Call, ...] = ()  # the first calls of each kind, in order
     clock: int = 0  # how many backward calls and steps had ended in the run that the timeline is of
     evidence: Evidence = field(default_factory=Evidence)
     reentrant: frozenset[Site] = frozenset()  # backward calls that cannot take `inputs=`

@@ -299,11 +299,14 @@ class BackwardEnd:
     stall: Stall | None  # looked for after a step that had next to no gradient
 
 
+Action: TypeAlias = Literal["clear", "assign", "edit", "rescale", "read"]
+
+
 @dataclass(frozen=True)
 class GradientAccess:
     """The program, not autograd, did something to `.grad`."""
 
-    action: Literal["clear", "assign", "edit", "rescale", "read"]
+    action: Action
     site: Site | None  # None where only the result was seen
     leaves: Leaves
     in_step: bool = False
@@ -393,11 +396,15 @@ class ScheduleStep:
     position: int
 
 
+# spent: an earlier backward used up the forward
+ExchangeOutcome: TypeAlias = Literal["averaged", "bypassed", "no_sync", "spent"]
+
+
 @dataclass(frozen=True)
 class Exchange:
     """What became of a backward's gradient under DDP."""
 
-    outcome: Literal["averaged", "bypassed", "no_sync", "spent"]  # spent: an earlier backward used up the forward
+    outcome: ExchangeOutcome
     backward: Backward
     leaves: Leaves
 

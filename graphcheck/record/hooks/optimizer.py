@@ -182,9 +182,7 @@ class OptimizerHooks:
     def _describe(self, optimizer: torch.optim.Optimizer, step: _MeasuredStep) -> Step:
         tensors = self._tensors
         suspects = [info for bit, size in step.magnitudes.items() if math.isnan(size) for info in tensors.each(bit)]
-        spoiled = [
-            n.leaf for n in suspects if (t := n()) is not None and math.isnan(values.magnitudes([t.detach()])[0])
-        ]
+        spoiled = [n.leaf for n in suspects if (t := n()) is not None and values.is_non_finite(t.detach())]
         overflow = getattr(optimizer, "found_inf", None)
         groups = [group for group in optimizer.param_groups if isinstance(group.get("lr"), (int, float))]
         return Step(

@@ -124,6 +124,10 @@ def magnitudes(tensors: list[torch.Tensor]) -> list[float]:
     return [_stand_in(state) if (state := unknown.of(tensor)) else _magnitudes([tensor])[0] for tensor in tensors]
 
 
+def is_non_finite(tensor: torch.Tensor) -> bool:
+    return math.isnan(magnitudes([tensor])[0])
+
+
 def _stand_in(state: unknown.Unknown) -> float:
     """Two are equal only if nothing was written in between."""
     return 0.0 if state.is_zero else 1 + state.edition * 1e-9

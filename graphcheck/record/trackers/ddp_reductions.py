@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -17,7 +17,7 @@ from graphcheck.record.state.sink import Sink
 from graphcheck.record.state.tensors import TensorTable
 from graphcheck.record.trackers.names import NameFinder
 from graphcheck.torch_api import internals
-from graphcheck.trace import Backward, Exchange, FailedReduction, OwnCollective, Site
+from graphcheck.trace import Backward, Exchange, ExchangeOutcome, FailedReduction, OwnCollective, Site
 
 
 class _Reducer:
@@ -29,7 +29,7 @@ class _Reducer:
         self.expected: Mask = 0
         self.fired: Mask = 0
         self.sizes: list[int] = []
-        self.next_outcome: Literal["averaged", "bypassed", "no_sync", "spent"] = "bypassed"
+        self.next_outcome: ExchangeOutcome = "bypassed"
         self.has_missed = False  # a backward has not been averaged
 
 

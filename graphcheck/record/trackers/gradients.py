@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 import threading
-from typing import Literal
 
 import torch
 
@@ -20,9 +19,7 @@ from graphcheck.record.state.tensors import TensorTable
 from graphcheck.record.trackers.loss_values import LossValues
 from graphcheck.torch_api import internals
 from graphcheck.torch_api.internals import version_of
-from graphcheck.trace import Backward, Deposit, GradientAccess
-
-Action = Literal["clear", "assign", "edit", "rescale", "read"]
+from graphcheck.trace import Action, Backward, Deposit, GradientAccess
 
 _ASSIGNING = ("copy_", "data.__set__", "set_", internals.COPY_EACH, "fill_", "normal_", "uniform_")
 _EDITING = ("add", "sub", "lerp", "setitem")

@@ -5,7 +5,6 @@ It hooks every node, which costs several times the backward itself, so it runs o
 
 from __future__ import annotations
 
-import math
 from functools import partial
 from typing import Any
 
@@ -58,4 +57,4 @@ class NonFiniteTracer:
 
 
 def _is_non_finite(gradient: Any) -> bool:
-    return gradient is not None and math.isnan(values.magnitudes([gradient])[0])
+    return gradient is not None and values.is_non_finite(gradient)

@@ -40,7 +40,7 @@ class NonFiniteValues:
             found = None
             if internals.base_of(tensor) is not None and not any(tensor is given for given in inputs):
                 found = self._known(inputs[0]) if inputs else None  # a view may be far larger than its memory
-            elif _is_non_finite(tensor):
+            elif values.is_non_finite(tensor):
                 found = self._origin(op, tensor, inputs, (*args, *kwargs.values()))
             if found or self._known(tensor):
                 self._tensors.of(tensor).non_finite = found
@@ -59,7 +59,7 @@ class NonFiniteValues:
         site = stacks.resolve(stack)
         # An op in place has overwritten its first input.
         spoiled = [
-            t for t in inputs if (self._known(t) if t is result else t.is_floating_point() and _is_non_finite(t))
+            t for t in inputs if (self._known(t) if t is result else t.is_floating_point() and values.is_non_finite(t))
         ]
         causes = [self._known(tensor) or self._brought_in(op, stack, tensor) for tensor in spoiled]
         if fault := next((cause for cause in causes if not cause[1]), None):
@@ -77,10 +77,6 @@ class NonFiniteValues:
             op.name, stacks.resolve(stack), "parameter" if is_parameter else "input", self._input_names[stack]
         )
         return cause, not is_parameter and not _has_nan(tensor)
-
-
-def _is_non_finite(tensor: torch.Tensor) -> bool:
-    return math.isnan(values.magnitudes([tensor])[0])
 
 
 def _has_nan(tensor: torch.Tensor) -> bool:

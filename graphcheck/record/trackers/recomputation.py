@@ -153,15 +153,13 @@ class Recomputation:
                 first.stack, f"gets shape {list(now)} in place of {list(was)}", is_of_shapes=True
             )
         save = Save(Op(op.name, op.clock), 0)
+        save.op.stack = first.stack
+        save.holding = "recompute"
         difference = None
         if repr(settings) != repr(first.settings) and len(settings) == len(first.settings):
             old, new = next(pair for pair in zip(first.settings, settings, strict=True) if len({*map(repr, pair)}) > 1)
-            save.op.stack = first.stack
-            save.holding = "recompute"
             difference = f"{op.name} is called with {new!r} in place of {old!r}"
         elif random_state != first.random_state:
-            save.op.stack = first.stack
-            save.holding = "recompute"
             difference = f"{op.name} draws another mask, as the random state was not restored"
         for weight, tensor in zip(first.weights, read, strict=True):
             if weight and _is_replaced(weight, tensor):
