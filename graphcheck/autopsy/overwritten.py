@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 from graphcheck import phrases
@@ -56,7 +57,7 @@ def findings(
         causes.setdefault(tuple(owners) or index, Victims(owners)).members.append((stale, name))
     found = (_Case(scene, survey, backward, passages, each, steps).finding() for each in causes.values())
     distinct: dict[object, Finding] = {}
-    for finding, _ in zip(found, range(_MAX_CAUSES), strict=False):
+    for finding in islice(found, _MAX_CAUSES):
         distinct.setdefault((finding.blame, finding.optimizer), finding)
     yield from distinct.values()
 

@@ -10,6 +10,7 @@ import _signal  # type: ignore[import-not-found]  # `signal.signal` looks it up 
 import os
 import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -54,10 +55,7 @@ def is_from_handler(error: BaseException) -> bool:
     """Under a profiler, or between a monitor's windows, a handler's exception is raised in our code after all."""
     handlers = [_Shielded.__call__, *map(_signal.getsignal, _signal.valid_signals())]
     codes = [getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers]
-    trace = error.__traceback__
-    while trace and trace.tb_frame.f_code not in codes:
-        trace = trace.tb_next
-    return trace is not None
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 class _Shielded:
