@@ -50,11 +50,14 @@ class Job:
     def __post_init__(self) -> None:
         if self.module and self.launcher:
             raise GraphcheckError("give -m or --exec, not both")
-        outputs = [path for path in (self.json, self.sarif, self.svg, self.html) if path]
-        if len({path.resolve() for path in outputs}) < len(outputs):
+        if len({path.resolve() for path in self._reports}) < len(self._reports):
             raise GraphcheckError("--json, --sarif, --svg and --html each need a file of their own")
-        for path in outputs:
+        for path in self._reports:
             report_files.check_writable(path, self.target)
+
+    @property
+    def _reports(self) -> list[Path]:
+        return [path for path in (self.json, self.sarif, self.svg, self.html) if path]
 
     @cached_property
     def target(self) -> Target:
@@ -117,9 +120,7 @@ class Request(Job):
         if path is None:
             if self.update_baseline:
                 raise GraphcheckError("--update-baseline needs --baseline FILE, or baseline in [tool.graphcheck]")
-        elif any(
-            path.resolve() == report.resolve() for report in (self.json, self.sarif, self.svg, self.html) if report
-        ):
+        elif any(path.resolve() == report.resolve() for report in self._reports):
             raise GraphcheckError("the baseline needs a file of its own")
         elif self.update_baseline:
             report_files.check_writable(path, self.target)
