@@ -86,5 +86,5 @@ def _proof(proof: Proof, title: str) -> Iterator[Text]:
 
 
 def _finding(finding: Finding, version: str) -> str:
-    place = f"{files.shown_path(finding.blame.file)}:{finding.blame.line} {version}"
+    place = f"{files.place(finding.blame)} {version}"
     return f"{finding.severity}[{finding.rule}] {finding.message} ({place})"

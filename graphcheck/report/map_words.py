@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from graphcheck import phrases
 from graphcheck.gradient_map import GradientMap, MapRow
-from graphcheck.report import unseen
+from graphcheck.source import files
 
 _LONGEST = 70
 
@@ -38,4 +38,4 @@ def footnotes(found: GradientMap) -> Iterator[str]:
     if any(size is not None for row in found.rows for size in row.sizes.values()):
         yield "each number is the norm of that term's gradient in one step, before hooks and clipping"
     for span, reason in found.obstacles.items():
-        yield f"no sizes for the backward on {unseen.place(span)}: {reason}"
+        yield f"no sizes for the backward on {files.place(span)}: {reason}"

@@ -104,7 +104,7 @@ def _block(together: list[Finding]) -> Iterator[Text]:
 
 
 def _location(span: Span) -> str:
-    return f"{files.shown_path(span.file)}:{span.line}:{len(_before(span, span.column)) + 1}"
+    return f"{files.place(span)}:{len(_before(span, span.column)) + 1}"
 
 
 def _before(span: Span, column: int | None) -> str:

@@ -23,15 +23,11 @@ def unreached(result: Result) -> Iterator[list[str]]:
     for why, spans in listed[:_MOST_GROUPS]:
         yield [
             f"{phrases.plural(len(spans), 'call')} never ran, {_reason(why, len(spans), result)}",
-            *(f"{place(span)}  {phrases.code(span)}" for span in spans),
+            *(f"{files.place(span)}  {phrases.code(span)}" for span in spans),
             f"help: {_advice(why, result)}",
         ]
     if others := [span for _, spans in listed[_MOST_GROUPS:] for span in spans]:
-        yield [f"{phrases.plural(len(others), 'more call')} never ran", ", ".join(map(place, others))]
-
-
-def place(span: Span) -> str:
-    return f"{files.shown_path(span.file)}:{span.line}"
+        yield [f"{phrases.plural(len(others), 'more call')} never ran", ", ".join(map(files.place, others))]
 
 
 def _reason(why: Why, count: int, result: Result) -> str:
@@ -46,7 +42,7 @@ def _reason(why: Why, count: int, result: Result) -> str:
 
 
 def _condition(condition: Condition) -> str:
-    return f"`{phrases.code(condition.span)}` to be {str(condition.needed).lower()} ({place(condition.span)})"
+    return f"`{phrases.code(condition.span)}` to be {str(condition.needed).lower()} ({files.place(condition.span)})"
 
 
 def _advice(why: Why, result: Result) -> str:

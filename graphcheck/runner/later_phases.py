@@ -97,5 +97,5 @@ def _shortfall(second: Result, tour: Tour) -> list[str]:
         reason = "it took too long" if second.ending is Ending.TIMEOUT else "it took too many steps"
     if tour.goal is None:
         return [f"could not reach the later phases: in a second run, with no files and no network, {reason}"]
-    goal = f"`{phrases.code(tour.goal)}` ({files.shown_path(tour.goal.file)}:{tour.goal.line})"
+    goal = f"`{phrases.code(tour.goal)}` ({files.place(tour.goal)})"
     return [f"could not reach all later phases: after skipping ahead for {goal}, {reason}"]

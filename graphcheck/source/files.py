@@ -31,6 +31,10 @@ def shown_path(file: str) -> str:
     return file.removeprefix(here)
 
 
+def place(span: Span) -> str:
+    return f"{shown_path(span.file)}:{span.line}"
+
+
 def syntax(file: str) -> Syntax:
     return _parse("".join(linecache.getlines(file)))
 

@@ -9,7 +9,7 @@ from itertools import groupby
 
 from graphcheck import phrases
 from graphcheck.gradient_map import GradientMap, MapRow, State
-from graphcheck.report import map_words, unseen
+from graphcheck.report import map_words
 from graphcheck.report.text import printable
 from graphcheck.source import files
 from graphcheck.trace import Span
@@ -82,7 +82,7 @@ def _numbers(rows: list[MapRow], terms: list[str]) -> str:
 def _source(number: int, term: str, span: Span | None) -> str:
     lines = [f"{_text(term)} has no line of its own"]
     if span:
-        lines = [f"<b>{_text(term)}</b>, {_text(unseen.place(span))}"]
+        lines = [f"<b>{_text(term)}</b>, {_text(files.place(span))}"]
         for line in range(max(1, span.line - _LINES_AROUND), span.end_line + _LINES_AROUND + 1):
             text = f"{line:>4} | {_text(files.line(span.file, line).expandtabs(4))}"
             lines.append(f"<mark>{text}</mark>" if span.line <= line <= span.end_line else text)
