@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -208,8 +208,15 @@ def runs(file: File, statement: ast.stmt, site: Site | None) -> bool:
     return any(file.covers(statement, frame) for frame in site.all_frames)
 
 
-def forward_sites(conflict: Conflict) -> set[Site]:
+def running_any(file: File, statements: Iterable[ast.stmt], sites: Collection[Site]) -> list[ast.stmt]:
+    return [statement for statement in statements if any(runs(file, statement, site) for site in sites)]
+
+
+def forward_sites(conflicts: Iterable[Conflict]) -> set[Site]:
     """Where the overwritten weights went into the graph, also in ops that did not have to save them."""
-    layers = (layer for layer in conflict.backward.layers if layer.uses & conflict.written)
-    early = {layer.site for layer in layers if layer.site and layer.clock < conflict.write.clock}
-    return early | {read.saved_at for read in conflict.reads}
+    sites: set[Site] = set()
+    for conflict in conflicts:
+        layers = (layer for layer in conflict.backward.layers if layer.uses & conflict.written)
+        sites |= {layer.site for layer in layers if layer.site and layer.clock < conflict.write.clock}
+        sites |= {read.saved_at for read in conflict.reads}
+    return sites

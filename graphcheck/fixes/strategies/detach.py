@@ -11,7 +11,7 @@ from graphcheck.analysis.overwrites import Conflict
 from graphcheck.analysis.remedies import Remedy
 from graphcheck.fixes import layout
 from graphcheck.fixes.edits import File, NotApplicable, Splice
-from graphcheck.fixes.program import Claim, Edit, Program, forward_sites, runs
+from graphcheck.fixes.program import Claim, Edit, Program, forward_sites, running_any, runs
 from graphcheck.fixes.strategies import _confine
 from graphcheck.source import dataflow
 from graphcheck.trace import Backward, Site, Step, all_of
@@ -22,9 +22,7 @@ REMEDIES = (Remedy.DETACH,)
 def propose(program: Program, conflicts: Sequence[Conflict]) -> Iterator[Edit]:
     with suppress(NotApplicable):
         yield _without_graph(program, conflicts)
-    yield from detach_carried(
-        program, conflicts[0].backward, {site for each in conflicts for site in forward_sites(each)}
-    )
+    yield from detach_carried(program, conflicts[0].backward, forward_sites(conflicts))
 
 
 def detach_carried(program: Program, backward: Backward, sites: set[Site]) -> Iterator[Edit]:
@@ -37,7 +35,7 @@ def detach_carried(program: Program, backward: Backward, sites: set[Site]) -> It
         ends = [statement for statement in statements if runs(file, statement, backward.site)]
         if ends:  # leave out what is merely logged
             feeding = dataflow.feeding(statements[: statements.index(ends[-1])], dataflow.reads(ends[-1]))
-            names &= dataflow.inherited([*feeding, *_derived(file, statements, sites, alone=True), ends[-1]])
+            names &= dataflow.inherited([*feeding, *running_any(file, statements, sites), ends[-1]])
         names = {name for name in names if is_loop or "." in name or _is_global(body, name)}
         names -= {name for scope in backward.scopes for name in scope.numbers}
         if names:
@@ -54,8 +52,8 @@ def _without_graph(program: Program, conflicts: Sequence[Conflict]) -> Edit:
     file, block, _, training = common = program.common_block(conflicts[0].reads[0].saved_at, backward.site)
     if not common.in_order or not runs(file, training, conflicts[0].write.site):
         raise NotApplicable
-    sites = {site for conflict in conflicts for site in forward_sites(conflict)}
-    origins = _derived(file, block[: block.index(training)], sites, alone=True)
+    sites = forward_sites(conflicts)
+    origins = running_any(file, block[: block.index(training)], sites)
     stretch = block[block.index(origins[0]) : block.index(origins[-1]) + 1]
     others = [call for call in program.calls if isinstance(call, Backward) and not runs(file, training, call.site)]
     is_needed = any(runs(file, each, layer.site) for call in others for layer in call.layers for each in stretch)
@@ -130,9 +128,8 @@ def _repeated_bodies(
                 yield file, file.block_of(statement), is_loop
 
 
-def _derived(file: File, statements: list[ast.stmt], sites: set[Site], *, alone: bool = False) -> list[ast.stmt]:
-    origins = [statement for statement in statements if any(runs(file, statement, site) for site in sites)]
-    return origins if alone else dataflow.following_from(statements, origins)
+def _derived(file: File, statements: list[ast.stmt], sites: set[Site]) -> list[ast.stmt]:
+    return dataflow.following_from(statements, running_any(file, statements, sites))
 
 
 def _is_global(body: list[ast.stmt], name: str) -> bool:

@@ -10,7 +10,7 @@ from graphcheck.analysis.overwrites import Conflict
 from graphcheck.analysis.remedies import Remedy
 from graphcheck.fixes import layout
 from graphcheck.fixes.edits import NotApplicable
-from graphcheck.fixes.program import CommonBlock, Edit, Program, forward_sites, runs
+from graphcheck.fixes.program import CommonBlock, Edit, Program, forward_sites, running_any
 from graphcheck.fixes.strategies import _move
 from graphcheck.source import dataflow
 from graphcheck.trace import Site, all_of
@@ -20,13 +20,13 @@ REMEDIES = (Remedy.MOVE_FORWARD,)
 
 def propose(program: Program, conflicts: Sequence[Conflict]) -> Iterator[Edit]:
     write = conflicts[0].write
-    sites = {site for conflict in conflicts for site in forward_sites(conflict)}
+    sites = forward_sites(conflicts)
     commons = [common for site in sites if (common := _before_step(program, site, conflicts[0]))]
     if not commons:
         raise NotApplicable
     file, block, _, stepping = max(commons, key=lambda common: common.second.lineno)
     ahead = block[: block.index(stepping)]
-    origins = [statement for statement in ahead if any(runs(file, statement, site) for site in sites)]
+    origins = running_any(file, ahead, sites)
     chosen = dataflow.following_from(ahead, origins)
     if not chosen or program.trains_in(file, chosen):
         raise NotApplicable

@@ -10,7 +10,7 @@ from graphcheck.analysis.overwrites import Conflict
 from graphcheck.analysis.remedies import Remedy
 from graphcheck.fixes import layout
 from graphcheck.fixes.edits import File, NotApplicable, Splice
-from graphcheck.fixes.program import Edit, Program, forward_sites, runs
+from graphcheck.fixes.program import Edit, Program, forward_sites, running_any, runs
 from graphcheck.fixes.strategies import _confine, _move
 from graphcheck.source import dataflow
 from graphcheck.trace import Step, all_of
@@ -94,8 +94,8 @@ def _statements_before(file: File, place: ast.stmt) -> list[ast.stmt]:
 def _stale_statements(
     program: Program, file: File, place: ast.stmt, earlier: list[ast.stmt], conflicts: Sequence[Conflict]
 ) -> list[ast.stmt]:
-    sites = {site for conflict in conflicts for site in forward_sites(conflict)}
-    origins = [statement for statement in earlier if any(runs(file, statement, site) for site in sites)]
+    sites = forward_sites(conflicts)
+    origins = running_any(file, earlier, sites)
     block = file.block_of(place)
     later = list(dataflow.flattened(block[block.index(place) :]))
     ends = [s for s in later if any(runs(file, s, conflict.backward.site) for conflict in conflicts)]

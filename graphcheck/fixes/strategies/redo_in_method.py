@@ -11,7 +11,7 @@ from graphcheck.analysis.overwrites import Conflict
 from graphcheck.analysis.remedies import Remedy
 from graphcheck.fixes import layout
 from graphcheck.fixes.edits import File, NotApplicable
-from graphcheck.fixes.program import Edit, Program, forward_sites, runs
+from graphcheck.fixes.program import Edit, Program, forward_sites, running_any
 from graphcheck.source import dataflow
 from graphcheck.trace import Site, all_of
 
@@ -22,7 +22,7 @@ def propose(program: Program, conflicts: Sequence[Conflict]) -> Iterator[Edit]:
     backward = conflicts[0].backward
     if any(conflict.backward.site != backward.site or program.advice[conflict].is_carried for conflict in conflicts):
         raise NotApplicable
-    sites = {site for conflict in conflicts for site in forward_sites(conflict)}
+    sites = forward_sites(conflicts)
     writers = {frame for conflict in conflicts for frame in conflict.write.site.frames}
     for file, user in _methods(program, backward.site):
         if any(file.covers(user, frame) for frame in writers):
@@ -56,7 +56,7 @@ def _copy(
 ) -> list[str]:
     """The statements from the forward to the wanted attributes, if they need nothing that only this method has."""
     statements = list(dataflow.flattened(maker.body))
-    origins = [statement for statement in statements if any(runs(file, statement, site) for site in sites)]
+    origins = running_any(file, statements, sites)
     stale = dataflow.following_from(statements, origins)
     chosen = [statement for statement in dataflow.feeding(statements, wanted) if statement in stale]
     chosen = [s for s in statements if s in chosen or s in _locals_for(statements, chosen)]
