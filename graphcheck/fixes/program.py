@@ -17,7 +17,7 @@ from graphcheck.fixes.crossing import Crossed, crossed
 from graphcheck.fixes.edits import File, NotApplicable, Sources, Splice
 from graphcheck.fixes.intervention import Intervention
 from graphcheck.source import dataflow, files, writes
-from graphcheck.trace import Backward, Leaves, Optimizer, Scope, Site, Step, all_of
+from graphcheck.trace import Backward, Leaves, Optimizer, Scope, Site, Span, Step, all_of
 
 _Call = TypeVar("_Call", bound=Call)
 
@@ -105,6 +105,14 @@ class Program:
         """Whether they call backward or step."""
         calls = (call for call in self.calls if isinstance(call, (Backward, Step)))
         return any(runs(file, statement, call.site) for call in calls for statement in statements)
+
+    def call_at(self, span: Span, *names: str) -> tuple[File, ast.Call]:
+        """With `names`, only a call whose function ends in one of them."""
+        file = self.sources[span.file]
+        call = file.node_at(span)
+        if not isinstance(call, ast.Call) or not ast.unparse(call.func).endswith(names or ""):
+            raise NotApplicable
+        return file, call
 
     def common_block(self, first: Site, second: Site) -> CommonBlock:
         pair = files.parting_frames(first, second)

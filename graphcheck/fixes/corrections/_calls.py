@@ -11,18 +11,9 @@ from graphcheck.source import dataflow
 from graphcheck.trace import Site, Span
 
 
-def call_at(program: Program, span: Span, *names: str) -> tuple[File, ast.Call]:
-    """With `names`, only a call whose function ends in one of them."""
-    file = program.sources[span.file]
-    call = file.node_at(span)
-    if not isinstance(call, ast.Call) or not ast.unparse(call.func).endswith(names or ""):
-        raise NotApplicable
-    return file, call
-
-
 def statement_of(program: Program, span: Span, *names: str) -> tuple[File, ast.Expr]:
     """A call whose result is not used, so that it can move or go."""
-    file, call = call_at(program, span, *names)
+    file, call = program.call_at(span, *names)
     statement = file.parents[call]
     if not isinstance(statement, ast.Expr):
         raise NotApplicable
@@ -31,7 +22,7 @@ def statement_of(program: Program, span: Span, *names: str) -> tuple[File, ast.E
 
 def step_at(program: Program, site: Site) -> tuple[File, ast.stmt, str]:
     """The statement of a step, and the expression for its optimizer."""
-    file, call = call_at(program, site.span, ".step")
+    file, call = program.call_at(site.span, ".step")
     assert isinstance(call.func, ast.Attribute)
     is_through_scaler = call.args and any(file.code(call.func.value) in scope.scalers for scope in program.scopes)
     return file, file.statement_at(site.span), file.code(call.args[0] if is_through_scaler else call.func.value)

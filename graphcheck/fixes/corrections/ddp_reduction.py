@@ -23,7 +23,7 @@ def propose(program: Program, finding: Finding) -> Iterator[Edit]:
         yield Edit((), "pass use_reentrant=False", tuple(_calls.non_reentrant(program)), intervention=_WITHOUT_DDP)
     if event.site.library:
         raise NotApplicable
-    file, call = _calls.call_at(program, event.site.span)
+    file, call = program.call_at(event.site.span)
     if event.idle and not event.twice and not event.finds_unused:
         splice = layout.with_keyword(file, call, "find_unused_parameters", "True")
         idle = f"{phrases.networks(event.idle)} will still get no gradient in such iterations"

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from graphcheck import phrases
 from graphcheck.findings import Finding
 from graphcheck.fixes import layout
-from graphcheck.fixes.corrections import _calls
 from graphcheck.fixes.edits import NotApplicable
 from graphcheck.fixes.intervention import Intervention, lines_of
 from graphcheck.fixes.program import Edit, Program
@@ -20,7 +19,7 @@ def propose(program: Program, finding: Finding) -> Iterator[Edit]:
     assert isinstance(cut, GraphCut)
     if cut.site is None or not finding.fails:
         raise NotApplicable
-    file, call = _calls.call_at(program, cut.site.span)
+    file, call = program.call_at(cut.site.span)
     consequence = f"that term now trains {phrases.networks(cut.leaves)}"
     line = lines_of(cut.site)[:1]  # the edit holds for every caller
     if cut.kind == "grad":

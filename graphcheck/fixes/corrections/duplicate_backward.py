@@ -29,7 +29,7 @@ def without_second(program: Program, first: Site, second: Site) -> Edit:
     if len(block) == 1 and not is_alone:
         raise NotApplicable
     gone = file.statements_around(statement)[is_alone]
-    first_file, call = _calls.call_at(program, first.span)
+    first_file, call = program.call_at(first.span)
     return Edit(
         (),
         f"delete the {file.code(statement)} of line {statement.lineno}" + ", with its `with`" * is_alone,

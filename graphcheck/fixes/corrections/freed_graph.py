@@ -15,7 +15,7 @@ from graphcheck.fixes.corrections.duplicate_backward import without_second
 from graphcheck.fixes.edits import File, NotApplicable
 from graphcheck.fixes.intervention import Intervention
 from graphcheck.fixes.program import Edit, Program, runs
-from graphcheck.fixes.strategies import _confine, detach
+from graphcheck.fixes.strategies import detach
 from graphcheck.source import dataflow
 from graphcheck.trace import Backward, FreedGraph, Site
 
@@ -48,7 +48,7 @@ def _for_two_losses(program: Program, entered: Site, first: Backward, second: Ba
     for backward, other in ((first, second), (second, first)):
         with suppress(NotApplicable):
             yield _detached_for(program, entered, backward, other)
-    file, call = _confine.backward_call(program, first)
+    file, call = program.call_at(first.site.span, "backward")
     summary = f"keep the graph of {phrases.loss(first.site)} for {phrases.loss(second.site)}"
     yield Edit((), summary, (layout.with_keyword(file, call, "retain_graph", "True"),))
 

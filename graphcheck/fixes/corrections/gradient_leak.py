@@ -41,7 +41,7 @@ def propose(program: Program, finding: Finding) -> Iterator[Edit]:
             splices = _confine.confine(program, [mix.foreign], to=[owner])
             yield replace(edit, summary=f"keep {loss} to its own parameters", splices=tuple(splices))
         else:
-            file, call = _confine.backward_call(program, mix.foreign)
+            file, call = program.call_at(mix.foreign.site.span, "backward")
             names = ", ".join(_inputs_read(file, call))
             splice = layout.with_keyword(file, call, "inputs", f"[{names}]")
             yield replace(edit, summary=f"keep {loss} to {names}", splices=(splice,))

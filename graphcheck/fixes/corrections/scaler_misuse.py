@@ -9,7 +9,6 @@ from graphcheck import phrases
 from graphcheck.analysis.scaling import Misuse, ScalerFault
 from graphcheck.findings import Finding
 from graphcheck.fixes import layout
-from graphcheck.fixes.corrections import _calls
 from graphcheck.fixes.edits import NotApplicable
 from graphcheck.fixes.intervention import Intervention, lines_of
 from graphcheck.fixes.program import Edit, Program
@@ -24,7 +23,7 @@ def propose(program: Program, finding: Finding) -> Iterator[Edit]:
     file = program.sources[fault.site.span.file]
     clip = file.statement_at(fault.site.span)
     steps = [call for call in program.calls if isinstance(call, Step) and call.optimizer.parameters & fault.leaves]
-    calls = dict.fromkeys(_calls.call_at(program, step.site.span, ".step")[1] for step in steps)
+    calls = dict.fromkeys(program.call_at(step.site.span, ".step")[1] for step in steps)
     lines = [
         f"{ast.unparse(call.func).removesuffix('step')}unscale_({ast.unparse(call.args[0])})"
         for call in calls

@@ -7,20 +7,12 @@ from collections.abc import Iterable
 
 from graphcheck import phrases
 from graphcheck.fixes import layout
-from graphcheck.fixes.edits import File, NotApplicable, Splice
+from graphcheck.fixes.edits import NotApplicable, Splice
 from graphcheck.fixes.program import Program
 from graphcheck.torch_api import op_names
 from graphcheck.trace import Backward, Optimizer, Step, all_of
 
 _LONGEST_LINE = 120
-
-
-def backward_call(program: Program, backward: Backward) -> tuple[File, ast.Call]:
-    file = program.sources[backward.site.span.file]
-    call = file.node_at(backward.site.span)
-    if not isinstance(call, ast.Call) or not ast.unparse(call.func).endswith("backward"):
-        raise NotApplicable
-    return file, call
 
 
 def parameters_for(program: Program, backward: Backward, to: list[Optimizer] | None = None) -> str:
@@ -92,7 +84,7 @@ def confine(program: Program, backwards: Iterable[Backward], to: list[Optimizer]
     for backward in {each.site.span: each for each in backwards if each.accumulates and each.inputs is None}.values():
         if backward.site in program.result.reentrant:
             raise NotApplicable
-        file, call = backward_call(program, backward)
+        file, call = program.call_at(backward.site.span, "backward")
         expression = parameters_for(program, backward, to)
         statement = file.statement_at(backward.site.span)
         if (statement.end_col_offset or 0) + 1 + len(f"inputs={expression}, ") > _LONGEST_LINE:

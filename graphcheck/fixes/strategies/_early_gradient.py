@@ -96,7 +96,7 @@ class EarlyGradients:
     def _lines(self, file: File, conflict: Conflict, own: ast.stmt, retains: bool) -> tuple[list[str], list[str]]:
         backward = conflict.backward
         step = layout.indent_step(file)
-        _, call = _confine.backward_call(self.program, backward)
+        _, call = self.program.call_at(backward.site.span, "backward")
         if not (isinstance(own, ast.Expr) and own.value is call and isinstance(call.func, ast.Attribute)):
             raise NotApplicable
         keywords = {keyword.arg: file.code(keyword.value) for keyword in call.keywords}

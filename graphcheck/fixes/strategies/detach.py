@@ -12,7 +12,6 @@ from graphcheck.analysis.remedies import Remedy
 from graphcheck.fixes import layout
 from graphcheck.fixes.edits import File, NotApplicable, Splice
 from graphcheck.fixes.program import Claim, Edit, Program, forward_sites, running_any, runs
-from graphcheck.fixes.strategies import _confine
 from graphcheck.source import dataflow
 from graphcheck.trace import Backward, Site, Step, all_of
 
@@ -167,7 +166,7 @@ def _without_retain_graph(program: Program, backward: Backward) -> list[Splice]:
     if any(isinstance(call, Backward) and call.site != backward.site for call in program.calls):
         return []  # another backward may need this graph
     try:
-        file, call = _confine.backward_call(program, backward)
+        file, call = program.call_at(backward.site.span, "backward")
         return layout.without_keyword(file, call, "retain_graph")
     except NotApplicable:
         return []
