@@ -35,13 +35,17 @@ class Proof:
     verdict: Literal["exact", "changed"]
     errors: dict[str, float]  # the largest relative error of each optimizer's gradient
     steps: int
-    remaining: tuple[Finding, ...]  # with the line numbers of the repaired source
     inherited: tuple[Finding, ...] = ()  # of the original, and no longer visible to the rules, though still there
     changed_state: str | None = None  # which buffers now end up otherwise, in words
     unrun: tuple[Line, ...] = ()  # between the edits
     phases: int = 0  # later ones, that were compared too
     base: Sources = field(default_factory=Sources)  # the version that it was compared with
     diagnosis: Result | None = None  # of the repaired source
+
+    @property
+    def remaining(self) -> tuple[Finding, ...]:
+        """With the line numbers of the repaired source."""
+        return self.diagnosis.findings if self.diagnosis else ()
 
 
 @dataclass(frozen=True)
@@ -160,12 +164,12 @@ class Verifier:
             return self._changed(candidate, plain, cleanup)
         errors = self._compare(self.reference, plain).errors()
         verdict: Literal["exact", "changed"] = "changed" if candidate.claims else "exact"
-        return self.mismatch(plain) or Proof(candidate, verdict, errors, len(self.reference.updates), ())
+        return self.mismatch(plain) or Proof(candidate, verdict, errors, len(self.reference.updates))
 
     def _completed(self, proof: Proof, result: Result) -> Proof:
         unrun = tuple(self._lines_run.between_edits(proof.candidate.sources))
         phases = len(result.tour.phases) if result.tour else 0
-        return replace(proof, remaining=result.findings, diagnosis=result, unrun=unrun, phases=phases, base=self._base)
+        return replace(proof, diagnosis=result, unrun=unrun, phases=phases, base=self._base)
 
     def _changed(self, candidate: Candidate, plain: Measurements, cleanup: ExitStack) -> Proof | str:
         moving = self._compare(self.reference, plain)
@@ -175,7 +179,7 @@ class Verifier:
         if not _has_gradient(plain):
             return "leaves no gradient"
         if is_unrefused and not self._diagnosis.steps:  # an update by hand, whose values as written are all there is
-            return self.mismatch(plain) or Proof(candidate, "changed", moving.errors(), len(plain.updates), ())
+            return self.mismatch(plain) or Proof(candidate, "changed", moving.errors(), len(plain.updates))
         if not self._diagnosis.steps:
             return "cannot be checked without an optimizer"
         if "detached-constant" in candidate.claims and candidate.edits[1:]:
@@ -204,7 +208,7 @@ class Verifier:
             reason = held.steps() or held.trained() or held.losses() or first
         if reason:
             return f"with the weights held still, {reason}"
-        return Proof(candidate, "changed", true.errors(), len(own.updates), (), changed_state=held.state())
+        return Proof(candidate, "changed", true.errors(), len(own.updates), changed_state=held.state())
 
     def _selected(self, candidate: Candidate, result: Result) -> Result:
         with candidate.sources.in_linecache():
