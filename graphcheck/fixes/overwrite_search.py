@@ -44,16 +44,16 @@ def repair_overwrites(
         try:
             searcher.run(Candidate(program.sources, ()), program)
         except Unprovable as reason:
-            if not searcher.repair.proofs:
+            if not searcher.attempt.proofs:
                 return Attempt(obstacle=f"nothing could be proved: {reason}")
-        return searcher.repair
+        return searcher.attempt
 
 
 class _Search:
     """The state of one search: what was tried, and what came of it."""
 
     def __init__(self, verifier: Verifier, say: Callable[[str], None]) -> None:
-        self.repair = Attempt()
+        self.attempt = Attempt()
         self._verifier = verifier
         self._say = say
         self._tried = 0
@@ -66,17 +66,17 @@ class _Search:
             outcome = self._try(original.then([edit]))
             proof = outcome if isinstance(outcome, Proof) else None
         if proof is None:
-            self.repair.obstacle = "no candidate passed" if self._tried else NO_EDIT
+            self.attempt.obstacle = "no candidate passed" if self._tried else NO_EDIT
             return
-        self.repair.proofs.append(proof)
+        self.attempt.proofs.append(proof)
         if any(program.shares_parameters(conflict) for conflict in program.conflicts):
             self._try_other_reading(original, program, proof)
-        if not self.repair.proofs[1:] and (second := self._try_advised(original, program)):
-            self.repair.proofs.append(second)
+        if not self.attempt.proofs[1:] and (second := self._try_advised(original, program)):
+            self.attempt.proofs.append(second)
         if self._shortcut:
             candidate, trial = self._shortcut
             if reason := self._verifier.mismatch(trial.result()):
-                self.repair.rejections.insert(0, Rejection(candidate, reason))
+                self.attempt.rejections.insert(0, Rejection(candidate, reason))
 
     def _repair(self, base: Candidate, program: Program, number: int) -> Proof | None:
         """Conflicts that only show once others are repaired are repaired in turn, on top of those."""
@@ -105,7 +105,7 @@ class _Search:
                 with candidate.sources.in_linecache():
                     proof = self._repair(candidate, after, number + 1)
                 if proof:
-                    self.repair.rejections.remove(outcome)
+                    self.attempt.rejections.remove(outcome)
                     return proof
         return None
 
@@ -145,7 +145,7 @@ class _Search:
         self._say(f"trying candidate {self._tried}: {candidate.summary}")
         outcome = self._verifier.verify(candidate, start_shortcut)
         if isinstance(outcome, Rejection):
-            self.repair.rejections.append(outcome)
+            self.attempt.rejections.append(outcome)
         return outcome
 
     def _try_other_reading(self, original: Candidate, program: Program, first: Proof) -> None:
@@ -157,7 +157,7 @@ class _Search:
             others = (c for c in plan.combinations(plan.choices(program)) if any(e.claim == "redone" for e in c))
         for edits in islice(others, 1):
             if isinstance(outcome := self._try(original.then(edits)), Proof):
-                self.repair.proofs.append(outcome)
+                self.attempt.proofs.append(outcome)
 
 
 def _may_cure_more(edit: Edit, other: Edit) -> bool:

@@ -42,11 +42,7 @@ class Repair:
 
 
 def search(
-    launch: Launch,
-    diagnosis: Result,
-    select: Callable[[Result], Result],
-    say: Callable[[str], None] = lambda _: None,
-    pick: int = 1,
+    launch: Launch, diagnosis: Result, select: Callable[[Result], Result], say: Callable[[str], None], pick: int
 ) -> Repair:
     """First what stops the script, then the overwrites, and then the rest. `pick` chooses between two readings."""
     if diagnosis.fault or (diagnosis.ending is Ending.CRASHED and not crash_in(diagnosis)):

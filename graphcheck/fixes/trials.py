@@ -52,7 +52,7 @@ class Trials:
     """Starts the runs that the verifier asks for, up to two at once."""
 
     def __init__(self, launch: Launch, diagnosis: Result) -> None:
-        self.launch = launch
+        self._launch = launch
         self._diagnosis = diagnosis
         # Two runs at once would fight over a GPU's memory, or over the port of a process group.
         is_alone = _has_gpu() or any(finding.ranks for finding in diagnosis.findings)
@@ -78,11 +78,11 @@ class Trials:
         """As far as the diagnosis went. A run that is compared with another goes `longer`, as steps may have moved."""
         diagnosis = self._diagnosis
         limit = sum(diagnosis.steps.values()) or diagnosis.backwards
-        limit += longer * (limit // (self.launch.settings.steps or limit) + len(diagnosis.steps))
+        limit += longer * (limit // (self._launch.settings.steps or limit) + len(diagnosis.steps))
         orders = {
             "reference": reference,
             "zero_lr": zero_lr,
-            "limit": None if diagnosis.ending is Ending.FINISHED or self.launch.settings.itinerary else limit,
+            "limit": None if diagnosis.ending is Ending.FINISHED or self._launch.settings.itinerary else limit,
             "by_backward": not diagnosis.steps,
             "remaps": diagnosis.ran_on_cpu,
             "interventions": list(interventions),
@@ -126,7 +126,7 @@ class Trials:
     ) -> Iterator[Launch]:
         files = {path: base64.b64encode(file.content).decode() for path, file in sources.edited.items()}
         settings = replace(
-            self.launch.settings,
+            self._launch.settings,
             probe="graphcheck.fixes.probe",
             payload=orders,
             edited=files,
@@ -137,12 +137,12 @@ class Trials:
         )
         with open(os.dup(2) if debug.is_on() else os.devnull, "wb") as output:
             yield Launch(
-                command=self.launch.command,
-                python=self.launch.python,
+                command=self._launch.command,
+                python=self._launch.python,
                 defaults=_ENVIRONMENT,
                 settings=settings,
-                timeout=self.launch.timeout,
-                projects=self.launch.projects,
+                timeout=self._launch.timeout,
+                projects=self._launch.projects,
                 output=output,
                 while_waiting=follow,
             )
