@@ -163,8 +163,7 @@ class Guide:
         self._last_round = self._progress
         if self.rounds == self._itinerary.most_rounds:
             self.on_finish()
-        if gate := planning.left_behind(self.running):
-            self.doubt = self.doubt or gate.source.span
+        self._note_doubt(planning.left_behind(self.running))
         skip = _agreed(self._plan(loop))
         if skip == math.inf:
             self._finish()
@@ -189,14 +188,17 @@ class Guide:
 
     def skipped(self, loop: Loop, iterations: int, *, is_guess: bool = False) -> None:
         """With `is_guess`, the loop may really have ended before."""
-        if is_guess and (gate := planning.overtaken(self.running)):
-            self.doubt = self.doubt or gate.source.span
+        if is_guess:
+            self._note_doubt(planning.overtaken(self.running))
         self.counters.advance(loop, iterations)
         loop.skip(iterations)
         self.jumps += 1
-        if gate := planning.left_behind(self.running):
-            self.doubt = self.doubt or gate.source.span
+        self._note_doubt(planning.left_behind(self.running))
         self.on_jump()
+
+    def _note_doubt(self, gate: Gate | None) -> None:
+        if gate and not self.doubt:
+            self.doubt = gate.source.span
 
     def _finish(self) -> None:
         self.is_complete = True

@@ -39,7 +39,6 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
 _EQUALITIES = ("Eq", "NotEq")
 _MOST_MILESTONES = 8
 _MOST_REPEATS = 16  # of one gate in one iteration, each with a limit of its own
-_BATCHES_OF_VALIDATION = 2
 
 
 class LoopSource(NamedTuple):
@@ -124,7 +123,7 @@ class Hooks:
     def aside(self, iterable: Iterable[Any]) -> Iterable[Any]:
         """For a loop that does not train. A validation may take an hour, and its first batches show what it does."""
         is_validation = self.guide.rounds > 0 and items.is_long_loader(iterable)
-        return islice(iterable, _BATCHES_OF_VALIDATION) if is_validation else iterable
+        return islice(iterable, items.BATCHES_OF_VALIDATION) if is_validation else iterable
 
     # Gates
 

@@ -17,6 +17,7 @@ _DRAWN_NUMBERS = 100_000
 _DRAWN_BATCHES = 256
 # A loader of more batches than this that does not train is taken for a validation, and is cut short.
 LONG_LOADER = 16
+BATCHES_OF_VALIDATION = 2
 
 
 class Items:

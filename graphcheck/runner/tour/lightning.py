@@ -11,10 +11,9 @@ from typing import Any
 from graphcheck.runner.tour.gates import GateSource
 from graphcheck.runner.tour.guide import TO_THE_END
 from graphcheck.runner.tour.hooks import Hooks, LoopSource
+from graphcheck.runner.tour.items import BATCHES_OF_VALIDATION
 from graphcheck.runner.tour.loops import Loop
 from graphcheck.source.gates import Purpose
-
-_BATCHES_OF_VALIDATION = 2
 
 
 def adapt(hooks: Hooks, loops: ModuleType) -> None:
@@ -43,9 +42,9 @@ class _LightningAdapter:
     def fit(self, run: Callable[..., None], fit_loop: Any) -> None:
         trainer = fit_loop.trainer
         if trainer.limit_val_batches and (
-            isinstance(trainer.limit_val_batches, float) or trainer.limit_val_batches > 2
+            isinstance(trainer.limit_val_batches, float) or trainer.limit_val_batches > BATCHES_OF_VALIDATION
         ):
-            trainer.limit_val_batches = _BATCHES_OF_VALIDATION
+            trainer.limit_val_batches = BATCHES_OF_VALIDATION
         epochs = self._epochs = self._hooks.loop(LoopSource(None))
         self._batches = Loop(epochs.span, has_steps=True, has_sequel=False, is_outermost=False)
         self._validation = self._hooks.add_gate(GateSource(epochs.span, Purpose.CHANGE))

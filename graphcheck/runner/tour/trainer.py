@@ -66,13 +66,13 @@ class _TrainerAdapter:
             )
             self._updates.iteration = -1
         self._skip_in(self._updates)
-        self._set_epoch(state, state.global_step)
+        self._set_epoch(state)
         self._hooks.compare(self._end, ("GtE",), state.global_step + 1, state.max_steps)
         if getattr(args, "eval_strategy", None) == "steps":
             self._hooks.divide(self._evaluation, "Mod", state.global_step + 1, state.eval_steps)
 
     def on_step_end(self, handler: Any, args: Any, state: Any, control: Any) -> None:
-        self._set_epoch(state, state.global_step)
+        self._set_epoch(state)
         control.should_epoch_stop |= self._updates.iteration + 1 == self._updates.length
 
     def on_epoch_end(self, handler: Any, args: Any, state: Any, control: Any) -> None:
@@ -82,9 +82,9 @@ class _TrainerAdapter:
         self._training.close()
         self._guide.leave(self._epochs)
 
-    def _set_epoch(self, state: Any, steps: int) -> None:
+    def _set_epoch(self, state: Any) -> None:
         if self._guide.jumps:
-            state.epoch = steps / self._length
+            state.epoch = state.global_step / self._length
 
     def _skip_in(self, loop: Loop) -> None:
         loop.iteration += 1
