@@ -14,14 +14,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from graphcheck import debug
 from graphcheck.findings import Ending, Result
 from graphcheck.fixes.edits import Sources
 from graphcheck.fixes.intervention import Intervention
 from graphcheck.fixes.observations import Measurements
 from graphcheck.runner.channel import Channel
 from graphcheck.runner.dry_run import dry_run
-from graphcheck.runner.process import EndedRun, Launch, launched
+from graphcheck.runner.process import EndedRun, Launch, hidden_output, launched
 
 _Outcome = TypeVar("_Outcome")
 
@@ -135,7 +134,7 @@ class Trials:
             draws_graphs=False,
             measures_terms=False,
         )
-        with open(os.dup(2) if debug.is_on() else os.devnull, "wb") as output:
+        with hidden_output() as output:
             yield Launch(
                 command=self._launch.command,
                 python=self._launch.python,

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
 from dataclasses import replace
 
-from graphcheck import debug, phrases, rules
+from graphcheck import phrases, rules
 from graphcheck.findings import Ending, Finding, Result, Tour
 from graphcheck.runner.dry_run import dry_run
-from graphcheck.runner.process import Launch
+from graphcheck.runner.process import Launch, hidden_output
 from graphcheck.runner.settings import Itinerary
 from graphcheck.source import files
 from graphcheck.source.prospects import Prospects
@@ -38,7 +37,7 @@ def itinerary_after(first: Result, *, repeats_first: bool, is_called_in_loop: bo
 
 def take_tour(launch: Launch, itinerary: Itinerary, first_seconds: float) -> Result:
     seconds = min(max(_LEAST_SECONDS, (2 + itinerary.repeats_first) * first_seconds), launch.timeout or float("inf"))
-    with open(os.dup(2) if debug.is_on() else os.devnull, "wb") as output:
+    with hidden_output() as output:
         settings = replace(launch.settings, itinerary=itinerary)
         return dry_run(replace(launch, settings=settings, timeout=seconds, writable=(), output=output))
 

@@ -16,9 +16,10 @@ from typing import IO, Literal
 
 import psutil
 
+from graphcheck import debug
 from graphcheck.runner import interpreter, process_tree, system
 from graphcheck.runner.channel import Channel
-from graphcheck.runner.environment import DRY_RUN
+from graphcheck.runner.environment import DRY_RUN, STARTUP_FOLDER
 from graphcheck.runner.keeper import Keeper
 from graphcheck.runner.protection import lifecycle as protection
 from graphcheck.runner.settings import HELPERS_ALLOWED, Settings
@@ -54,6 +55,11 @@ class EndedRun:
     protection: protection.Protection | None
 
 
+def hidden_output() -> IO[bytes]:
+    """For a run that the user did not ask to see. Only when debugging does it show."""
+    return open(os.dup(2) if debug.is_on() else os.devnull, "wb")
+
+
 @contextmanager
 def launched(launch: Launch) -> Iterator[EndedRun]:
     """Run the command until it ends, parks or runs out of time. Its files can be read inside the block."""
@@ -82,7 +88,7 @@ def _start(launch: Launch, scratch: Path, channel: Channel) -> subprocess.Popen[
     if launch.settings.no_weights:
         environment["CUDA_VISIBLE_DEVICES"] = ""
     for name, ours, separator in (
-        ("PYTHONPATH", str(Path(__file__).with_name("startup")), os.pathsep),
+        ("PYTHONPATH", STARTUP_FOLDER, os.pathsep),
         ("PYTHONWARNINGS", "ignore:resource_tracker:UserWarning", ","),
     ):
         environment[name] = separator.join(filter(None, [ours, environment.get(name)]))

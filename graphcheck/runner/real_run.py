@@ -15,7 +15,7 @@ from graphcheck.findings import Ending, Result
 from graphcheck.runner import system
 from graphcheck.runner.channel import Channel
 from graphcheck.runner.dry_run import merged
-from graphcheck.runner.environment import MONITOR
+from graphcheck.runner.environment import MONITOR, STARTUP_FOLDER
 from graphcheck.runner.settings import Settings
 
 _SECONDS_BETWEEN_LOOKS = 0.2
@@ -27,7 +27,7 @@ def real_run(
     """Ends as the script ends. `path` replaces PATH."""
     channel = Channel(Path(tempfile.mkdtemp(prefix="graphcheck-monitor-")))
     settings.send(channel)
-    paths = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
+    paths = [STARTUP_FOLDER, os.environ.get("PYTHONPATH")]
     environment = os.environ | {MONITOR: str(channel.folder), "PYTHONPATH": os.pathsep.join(filter(None, paths))}
     if path:
         environment["PATH"] = path

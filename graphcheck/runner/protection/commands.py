@@ -17,6 +17,7 @@ from graphcheck.runner import system
 from graphcheck.runner.imports import when_imported
 from graphcheck.runner.protection.patches import Patch
 from graphcheck.runner.protection.redirection import Redirection
+from graphcheck.runner.protection.terms import VARIABLE
 from graphcheck.runner.python_options import runs_sitecustomize
 
 _OFF = "GRAPHCHECK_NO_COMMANDS"
@@ -39,8 +40,8 @@ class Command(NamedTuple):
     failed: bool = False
 
 
-def install(redirection: Redirection, log: str, variable: str) -> None:
-    """Append to `log` each command but a Python that inherits `variable`, and so protects itself."""
+def install(redirection: Redirection, log: str) -> None:
+    """Append to `log` each command but a Python that inherits `VARIABLE`, and so protects itself."""
 
     def write(command: Command) -> None:
         with _io.open(log, "ab", buffering=0) as file:
@@ -52,7 +53,7 @@ def install(redirection: Redirection, log: str, variable: str) -> None:
         is_line = isinstance(command, str | bytes | os.PathLike)
         words = [os.fsdecode(word) for word in ([command] if is_line else command)]
         line = (words[0] if is_line else shlex.join(words)).strip()
-        if not line or (runs_sitecustomize(words) and variable in (os.environ if environment is None else environment)):
+        if not line or (runs_sitecustomize(words) and VARIABLE in (os.environ if environment is None else environment)):
             return None
         try:
             noted = Command(line, os.path.abspath(os.fsdecode(directory or ".")))

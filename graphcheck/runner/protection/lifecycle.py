@@ -91,7 +91,7 @@ def install() -> None:
         for_good = ExitStack()
         patches.install(redirection, for_good)
         native.install(redirection, for_good)
-        commands.install(redirection, os.path.join(scratch, _COMMAND_LOG), VARIABLE)
+        commands.install(redirection, os.path.join(scratch, _COMMAND_LOG))
 
 
 def relies_on_patches() -> bool:

@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-VARIABLE = "GRAPHCHECK_OVERLAY"
+VARIABLE = "GRAPHCHECK_OVERLAY"  # names the scratch folder, in every protected run, with or without a mount
 
 
 class Terms(NamedTuple):
