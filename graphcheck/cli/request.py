@@ -149,7 +149,7 @@ class Request(Job):
         settings = Settings(
             steps=None if self.to_end else self.steps or DEFAULT_STEPS,
             fail_fast=self.fail_fast and not self._baseline_path,  # it would stop at an accepted finding
-            strict=self.allow_writes,
+            raises=self.allow_writes,
             compile=self.compile,
             no_weights=self.no_weights,
             may_jump=not (self.no_jump or self.allow_writes or self.to_end),

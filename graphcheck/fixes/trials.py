@@ -130,7 +130,7 @@ class Trials:
             payload=orders,
             edited=files,
             fail_fast=False,
-            strict=False,
+            raises=False,
             draws_graphs=False,
             measures_terms=False,
         )

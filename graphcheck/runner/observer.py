@@ -107,7 +107,7 @@ class Observer:
         settings = self._settings
         selection = self._selection
         self._recording = self._check.recording(
-            strict=settings.strict,
+            strict=settings.raises,
             locates_non_finite=any(map(selection.allows if settings.steps else selection.names, LOCATING_RULES)),
             draws_graphs=settings.draws_graphs,
             measures_terms=settings.measures_terms,

@@ -30,7 +30,7 @@ class Settings:
 
     steps: int | None  # None: to the end
     fail_fast: bool = False
-    strict: bool = False  # raise where PyTorch would, because files are real
+    raises: bool = False  # where PyTorch would, because files are real
     compile: bool = False
     no_weights: bool = False
     select: list[str] | None = None
