@@ -10,7 +10,7 @@ from graphcheck.source.training_calls import TrainingCalls
 # Lightning, Transformers and PyTorch's schedulers keep these, and hand the last to the user's methods.
 _KEPT_BY_LIBRARIES = ("global_step", "current_epoch", "epoch", "last_epoch")
 _GIVEN_BY_LIGHTNING = {"training_step": 2, "on_train_batch_start": -1, "on_train_batch_end": -1}
-_COUNTING = frozenset(("range", "trange", "count", "arange"))
+_COUNTING = frozenset(("range", "trange", "count", "arange", "enumerate"))
 _ARITHMETIC = frozenset(("int", "float", "min", "max", "round", "abs", "floor", "ceil"))
 _SCOPES = (ast.For, ast.While, ast.FunctionDef, ast.AsyncFunctionDef, ast.Module)
 
@@ -101,17 +101,15 @@ class Counters:
     def _gives_counts(self, items: ast.expr, position: int | None) -> bool:
         if position is None:
             return self._is_range(items)
-        if not isinstance(items, ast.Call):  # such as a progress bar around `enumerate`
-            return position == 0 and self._is_range(items)
-        if last_name(items.func) == "zip":
+        if isinstance(items, ast.Call) and last_name(items.func) == "zip":
             return any(map(self._is_range, items.args[position:][:1]))
-        return position == 0 and self._is_range(items)
+        return position == 0 and self._is_range(items)  # `enumerate`, or a progress bar around it
 
     def _is_range(self, node: ast.expr) -> bool:
         """Also inside a wrapper, such as a progress bar."""
         if not isinstance(node, ast.Call):
             return self._project.variable(node) in self._ranges
-        return last_name(node.func) in (*_COUNTING, "enumerate") or any(map(self._is_range, node.args[:1]))
+        return last_name(node.func) in _COUNTING or any(map(self._is_range, node.args[:1]))
 
 
 def _is_int(node: ast.expr) -> bool:

@@ -87,9 +87,8 @@ def statements_feeding(span: Span, part: ast.expr | None = None) -> list[ast.stm
     scope = function_at(span) or tree(span.file)
     simple = (node for node in ast.walk(scope) if isinstance(node, ast.stmt) and not hasattr(node, "body"))
     earlier = sorted((node for node in simple if node.lineno < statement.lineno), key=lambda node: node.lineno)
-    names = (
-        dataflow.reads(part) | dataflow.writes(part) if part else dataflow.reads(statement)
-    )  # `loss +=` reads it too
+    # The part may be the target of `loss +=`, which is read too.
+    names = dataflow.reads(part) | dataflow.writes(part) if part else dataflow.reads(statement)
     return [statement, *dataflow.feeding(earlier, names)]
 
 

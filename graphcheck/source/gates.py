@@ -137,7 +137,6 @@ class Chart:
         if isinstance(statement, ast.While | ast.Assert):
             return Purpose.END
         guarded = self.guarded_by(gate)
-        within: ast.AST | None = statement
         if isinstance(statement, ast.If) and (ends := list(self._ends(statement))):
             rest = [each for each in (*statement.body, *statement.orelse) if each not in ends]
             if not any(map(self.calls.may_train, rest)):
@@ -146,7 +145,7 @@ class Chart:
             return Purpose.TRAINING
         returns_value = any(isinstance(node, ast.Return) and node.value for each in guarded for node in ast.walk(each))
         checked = [each for each in guarded if not isinstance(each, ast.Continue)]
-        if within is None or returns_value or not self._effects.are_inert(checked, within):
+        if statement is None or returns_value or not self._effects.are_inert(checked, statement):
             return Purpose.CHANGE
         return None
 
