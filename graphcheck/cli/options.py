@@ -1,4 +1,4 @@
-"""The options that `run` and `fix` share. Only click is imported here, so that --help is quick."""
+"""The options that the commands share. Only click is imported here, so that --help is quick."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The files of --json, --sarif and --svg."""
+"""The files of --json, --sarif, --svg and --html."""
 
 from __future__ import annotations
 

@@ -33,7 +33,7 @@ DEFAULT_TIMEOUT = 600
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """What to run, and which reports to write. Making one checks the options."""
+    """What to run, and which reports to write, which is all that `monitor` needs. Making one checks the options."""
 
     words: tuple[str, ...]
     module: bool

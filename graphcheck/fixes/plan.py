@@ -1,4 +1,4 @@
-"""From conflicts to candidates: the edits for each cause, in the order of its remedies, and their combinations."""
+"""From findings to candidates: the edits for each cause, in the order of its remedies, and their combinations."""
 
 from __future__ import annotations
 

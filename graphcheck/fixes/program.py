@@ -30,9 +30,9 @@ Claim = Literal["same", "redone", "detached-state", "detached-constant", "correc
 
 @dataclass(frozen=True)
 class Edit:
-    """What a strategy proposes for one cause."""
+    """What a strategy proposes for one cause, or a correction for one finding."""
 
-    remedies: tuple[Remedy, ...]  # that it carries out; several, if it repairs several conflicts in different ways
+    remedies: tuple[Remedy, ...]  # that it carries out: one for each kind of conflict, and none for a correction
     summary: str
     splices: tuple[Splice, ...]
     claim: Claim = "same"
@@ -83,7 +83,7 @@ def conflicts_of(result: Result) -> list[Conflict]:
 
 
 class Program:
-    """Answers a strategy's questions about the source and the run. `suggest` and `search` make one."""
+    """Answers the questions of strategies and corrections about the source and the run."""
 
     def __init__(self, sources: Sources, result: Result) -> None:
         self.sources = sources

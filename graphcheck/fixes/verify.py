@@ -132,7 +132,7 @@ class Verifier:
             if reason := self._unseen(candidate):
                 return Rejection(candidate, reason)
             failure = plain.result().failure
-            if failure and VERSION_ERROR in failure and self.reference:
+            if failure and VERSION_ERROR in failure and self.reference:  # which raises if nothing can be proved
                 return Rejection(candidate, "still raises", self._selected(candidate, lint.result()))
             outcome = self._judge(candidate, plain.result(), cleanup)
             if isinstance(outcome, Proof):

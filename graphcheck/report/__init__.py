@@ -1,1 +1,1 @@
-"""A result as text, JSON, SARIF or a picture. Nothing here imports torch."""
+"""A result as text, JSON, SARIF, a picture or HTML. Nothing here imports torch."""

@@ -1,4 +1,4 @@
-"""The report for a notebook: the terminal's text, and the picture below it."""
+"""The report for a notebook: the terminal's text, and the picture below it. `--html` shares its markup."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The map that a helper on a forum asks for: networks, the losses that they feed, and the optimizers."""
+"""The default picture: networks, the losses that they feed, and the optimizers."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _Item = TypeVar("_Item")
 
 @dataclass
 class _Box:
-    """One node of the map."""
+    """One node of the picture."""
 
     name: str
     title: str
@@ -42,7 +42,7 @@ class _Box:
 
 def draw(result: Result) -> Page:
     page = Page(result, "LR")
-    chart = _Map(page)
+    chart = _Diagram(page)
     if not chart.boxes:
         page.say("No backward call was seen, so there is nothing to draw.")
         return page
@@ -68,7 +68,7 @@ def draw(result: Result) -> Page:
     return page
 
 
-class _Map:
+class _Diagram:
     """Builds the drawing for `draw`."""
 
     def __init__(self, page: Page) -> None:

@@ -1,4 +1,4 @@
-"""The boxes of the map: parameters are drawn together when the same optimizers own them."""
+"""The boxes of the default picture: parameters are drawn together when the same optimizers own them."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _MAX_SIBLINGS = 4
 
 @dataclass(frozen=True, eq=False)
 class Network:
-    """Parameters that the map shows as one box, and the optimizers that own them."""
+    """Parameters that the picture shows as one box, and the optimizers that own them."""
 
     name: str
     leaves: Leaves

@@ -1,1 +1,1 @@
-"""The folder that a dry run puts first on PYTHONPATH."""
+"""The folder that a dry run or `graphcheck monitor` puts first on PYTHONPATH."""
