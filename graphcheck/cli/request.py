@@ -126,11 +126,17 @@ class Request(Job):
             report_files.check_writable(path, self.target)
             check_replaceable(path)
         else:
-            Baseline.read(path)  # a broken one is refused before the script starts
+            _ = self._stored_baseline  # a broken one is refused before the script starts
 
     @property
     def _baseline_path(self) -> Path | None:
         return self.baseline or self.selection.baseline
+
+    @cached_property
+    def _stored_baseline(self) -> Baseline:
+        """Under --update-baseline, it is first asked for once the file has been written."""
+        assert self._baseline_path is not None
+        return Baseline.read(self._baseline_path)
 
     def _with_baseline(self, result: Result) -> Result:
         path = self._baseline_path
@@ -142,7 +148,7 @@ class Request(Job):
             except GraphcheckError:
                 terminal.write(terminal.report(result), sys.stderr)
                 raise
-        return holding.held(result, Baseline.read(path), self.selection)
+        return holding.held(result, self._stored_baseline, self.selection)
 
     @cached_property
     def launch(self) -> Launch:
