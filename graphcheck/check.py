@@ -22,7 +22,7 @@ LOCATING_RULES = ("non-finite-gradient", "non-finite-loss")
 
 
 class Check:
-    """One check of one program. The observer, `watch()`, pytest and the notebook each make one."""
+    """One check of one program. Each front end makes one, and the monitor one for each window."""
 
     def __init__(self, loaded_files: Callable[[], list[str]] = list) -> None:
         self._loaded_files = loaded_files

@@ -48,6 +48,7 @@ class Selection:
         return cls(chosen, ignored, baseline)
 
     def names(self, rule: str) -> bool:
+        """Whether the user has asked for this rule by name, which switches its costly search on."""
         return self.select is not None and rule in self.select and self.allows(rule)
 
     def allows(self, rule: str) -> bool:

@@ -113,7 +113,7 @@ class Layer:
 class GraphCut(NamedTuple):
     """An op whose result lost its link to `leaves`."""
 
-    kind: str  # the op's name, or: no_grad, checkpoint, frozen, rebuilt
+    kind: str  # the op's name, or: no_grad, sample, grad, checkpoint, frozen, rebuilt; a rule may make grad_mode
     site: Site | None
     leaves: Leaves
 
@@ -343,7 +343,7 @@ class Step:
     borrowed_from: Leaves  # other parameters, whose gradient the program handed to these
     largest_gradient: float | None  # the norm; None if no `.grad` is set
     rate: float | None  # the highest learning rate
-    is_warming_up: bool  # a rate is below the one that its schedule starts from
+    is_warming_up: bool  # a rate is below half of the full one that its scheduler has noted
     rounding: Rounding | None  # measured now and then, in half precision
     skipped: bool = False  # a fused optimizer was told by GradScaler to do nothing
 

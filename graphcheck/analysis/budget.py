@@ -13,7 +13,7 @@ BACKWARDS_PER_STEP = 100
 
 
 class Budget:
-    """Says when enough steps have been seen. The observer of a dry run and the notebook's brake ask it."""
+    """Says when enough steps have been seen. A dry run, a notebook cell and a monitor's window ask it."""
 
     def __init__(self, analysis: Analysis, steps: int | None, *, tour_follows: bool = False) -> None:
         self._tour_follows = tour_follows

@@ -17,7 +17,7 @@ _TRAINERS = ("lightning.pytorch", "pytorch_lightning", "transformers.trainer")
 
 
 class Outlook:
-    """The budget asks it what is worth waiting for. It reads no source until then."""
+    """Tells the budget what is worth waiting for, and rules whether a step may yet come. It reads source lazily."""
 
     def __init__(self, history: History, loaded_files: Callable[[], list[str]] = list) -> None:
         self._history = history

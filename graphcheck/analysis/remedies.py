@@ -12,7 +12,7 @@ from graphcheck.trace import Backward, Step
 
 
 class Remedy(Enum):
-    """A way out of a clash. `rules/_advice.py` has the words for each."""
+    """A way out of a clash. `rules/_advice.py` has the words for each that is ever advised."""
 
     CONFINE_BACKWARD = auto()
     MOVE_STEP = auto()

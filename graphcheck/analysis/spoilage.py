@@ -44,7 +44,7 @@ class _Pending:
 
 
 class Spoilage:
-    """Keeps the first such step, as all that follows is its effect. `Analysis` feeds it; two rules read it."""
+    """Keeps the first step that spoiled a weight, as all that follows is its effect. Two rules read it."""
 
     def __init__(self) -> None:
         self._first: Spoiled | None = None

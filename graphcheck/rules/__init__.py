@@ -32,7 +32,7 @@ def rule_named(name: str) -> Rule:
 
 
 def needing_more_than(steps: int) -> tuple[str, ...]:
-    """None for a program that takes no step at all, as such rules have nothing to judge there."""
+    """The rules that need more steps. Empty for a program that takes none, as they have nothing to judge there."""
     return tuple(name for name, rule in all_rules().items() if 0 < steps < rule.needs_steps)
 
 

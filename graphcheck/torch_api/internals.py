@@ -1,4 +1,4 @@
-"""Every private name of PyTorch that graphcheck uses, and the differences between its versions."""
+"""The private functions and attributes of PyTorch, our patches, and the differences between its versions."""
 
 from __future__ import annotations
 

@@ -83,7 +83,7 @@ class Save:
 
 
 class Pile:
-    """Like saves in one storage, each of which has seen many writes. A line that writes again passes them by.
+    """Saves of one kind in one storage, each of which has seen many writes. A line that writes again skips them.
 
     Each has its fingerprint by now, so a change is still found when the backward reads it.
     """

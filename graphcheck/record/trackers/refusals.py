@@ -37,7 +37,7 @@ from graphcheck.trace import (
 
 @dataclass(eq=False)
 class Refusals:
-    """The backward hook and the function mode hand it PyTorch's error, and it emits the matching event."""
+    """The hooks hand it PyTorch's error, and it emits the matching event."""
 
     _context: Context
     _sink: Sink

@@ -69,9 +69,8 @@ class Saves:
             self._context.active = False
             reason = f"more than {saved_index.MAX_ALIVE:,} saved tensors are alive at once, which is the limit"
             self._sink.emit(Fault(reason, is_limit=True))
-        if (
-            targets and save.op.name in op_names.UPDATE_STATISTICS
-        ):  # in training mode it updates its statistics, and needs none
+        # In training mode such an op updates its running statistics, and its backward does not read them.
+        if targets and save.op.name in op_names.UPDATE_STATISTICS:
             save.is_unneeded = any(tensor is target for target in targets)
         # Memory from outside torch comes in as data, or through a call that we have seen.
         if is_data or self._shared_memory.shares_any:

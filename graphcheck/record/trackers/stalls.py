@@ -112,9 +112,8 @@ class StallProbe:
     def __init__(self, tensors: TensorTable, roots: list[Any], idle: Mask) -> None:
         self._tensors = tensors
         self._idle = idle
-        self._sent: dict[tuple[Any, int], float] = defaultdict(
-            float
-        )  # the sizes of all that each input of a node was sent
+        # The sizes of all that each input of a node was sent.
+        self._sent: dict[tuple[Any, int], float] = defaultdict(float)
         self._cancelled = 0.0
         self._flat: dict[tuple[str, Site | None], None] = {}
         self._handles = [

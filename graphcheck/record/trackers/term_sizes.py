@@ -38,16 +38,16 @@ class TermMeter:
     _terms: LossTerms
 
     def __post_init__(self) -> None:
-        self._tries_left: dict[object, int] = {}
+        self._measures_again: dict[object, bool] = {}
 
     def measure(self, backward: Backward, outputs: Any, seeds: Any) -> None:
         kind = backward.site, frozenset(term.name for term in backward.loss.terms) if backward.loss else None
-        if not self._tries_left.get(kind, len(self._tries_left) < _MOST_LOSSES):
+        if not self._measures_again.get(kind, len(self._measures_again) < _MOST_LOSSES):
             return
-        is_first = kind not in self._tries_left
+        is_first = kind not in self._measures_again
         event = self._sizes(backward, outputs, seeds)
         # A layer that starts at zero, as LoRA's does, gives nothing to those before it in the first step.
-        self._tries_left[kind] = is_first and any(0 in norms.values() for norms in event.norms.values())
+        self._measures_again[kind] = is_first and any(0 in norms.values() for norms in event.norms.values())
         self._sink.emit(event)
 
     def _sizes(self, backward: Backward, outputs: Any, seeds: Any) -> TermSizes:

@@ -19,7 +19,7 @@ _MOST_SEARCHES = 16
 
 
 class Unoptimized:
-    """The optimizer hooks call it after each step, and it emits `UnoptimizedCheck`."""
+    """Emits `UnoptimizedCheck` after a step, and `MissedLeaf` when `.grad` is read from the copy of a leaf."""
 
     def __init__(self, sink: Sink, tensors: TensorTable, optimizers: OptimizerTable, names: NameFinder) -> None:
         self._names = names
