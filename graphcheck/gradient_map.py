@@ -98,7 +98,7 @@ class GradientMap:
 
     def place_of(self, name: str) -> Span | None:
         for term, backward in self.sightings.get(name, ()):
-            return (term.site or term.added_at or backward.site).span
+            return term.span_in(backward)
         return None
 
     @cached_property

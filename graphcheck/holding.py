@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
-from graphcheck import phrases, rules
+from graphcheck import output_file, phrases, rules
 from graphcheck.baseline import Accepted, Baseline
 from graphcheck.errors import GraphcheckError
 from graphcheck.findings import Ending, Result
@@ -15,9 +15,16 @@ from graphcheck.selection import Selection
 from graphcheck.source import files
 
 
+def without_accepted(result: Result, baseline: Baseline) -> Result:
+    accepted = [finding for finding in result.findings if Accepted.of(finding) in baseline.accepted]
+    new = tuple(finding for finding in result.findings if finding not in accepted)
+    return replace(result, findings=new, suppressed=(*result.suppressed, *accepted))
+
+
 def held(result: Result, baseline: Baseline, selection: Selection) -> Result:
     """For a result that the selection has been applied to."""
-    accepted = [finding for finding in result.findings if Accepted.of(finding) in baseline.accepted]
+    result = without_accepted(result, baseline)
+    happening = set(map(Accepted.of, (*result.findings, *result.suppressed)))
     remarks = list(result.remarks)
     gap = _gap_in(result)
     changes = Result()
@@ -27,13 +34,12 @@ def held(result: Result, baseline: Baseline, selection: Selection) -> Result:
         changes = selection.apply(Result(findings=tuple(found)))
     if gap:
         remarks.append(f"{gap}, so what the map has lost since the baseline could not be told")
-    elif gone := [each.rule for each in baseline.accepted if each not in map(Accepted.of, accepted)]:
+    elif gone := [each.rule for each in baseline.accepted if each not in happening]:
         remarks.append(f"the baseline accepts {phrases.listed(gone)}, which no longer happens; write it anew")
-    new = (finding for finding in result.findings if finding not in accepted)
     return replace(
         result,
-        findings=tuple(rules.in_order((*new, *changes.findings))),
-        suppressed=(*result.suppressed, *accepted, *changes.suppressed),
+        findings=tuple(rules.in_order((*result.findings, *changes.findings))),
+        suppressed=(*result.suppressed, *changes.suppressed),
         remarks=tuple(remarks),
     )
 
@@ -42,10 +48,7 @@ def updated(result: Result, path: Path) -> Result:
     shown = files.shown_path(str(path))
     if gap := _gap_in(result):
         raise GraphcheckError(f"{shown} was not written, because {gap}")
-    try:
-        path.write_text(Baseline.of(result).text(), encoding="utf-8")
-    except OSError as error:
-        raise GraphcheckError(f"cannot write {shown}: {error.strerror}") from None
+    output_file.write(path, Baseline.of(result).text())
     return replace(result, remarks=(*result.remarks, f"wrote the baseline {shown}"))
 
 

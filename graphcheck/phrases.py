@@ -30,7 +30,7 @@ def shape(sizes: tuple[int, ...]) -> str:
 def line(span: Span, seen_from: Span | None = None) -> str:
     if seen_from is None or seen_from.file == span.file:
         return f"line {span.line}"
-    return f"{files.shown_path(span.file)}:{span.line}"
+    return files.place(span)
 
 
 def code(span: Span) -> str:
@@ -111,8 +111,7 @@ def _argument_for(name: str, site: Site) -> str | None:
     call = files.node_at(site.frames[1])
     if not function or not isinstance(call, ast.Call) or not ast.unparse(call.func).endswith(function.name):
         return None
-    parameters = [argument.arg for argument in function.args.args if argument.arg != "self"]
-    given = dict(zip(parameters, call.args, strict=False)) | {word.arg or "": word.value for word in call.keywords}
+    given = files.arguments_of(call, function, site.span.file)
     return files.text_of(given[name], site.frames[1].file) if isinstance(given.get(name), ast.Name) else None
 
 

@@ -65,9 +65,7 @@ class Selection:
                 try:
                     rules.rule_named(name)
                 except GraphcheckError as error:
-                    remarks.append(
-                        f"in the comment on {files.shown_path(finding.blame.file)}:{finding.blame.line}, {error}"
-                    )
+                    remarks.append(f"in the comment on {files.place(finding.blame)}, {error}")
         return replace(
             result,
             findings=tuple(kept),

@@ -132,6 +132,9 @@ class Term(NamedTuple):
     part: str = ""  # which of those parts it is
     flattened: Leaves = frozenset()  # of `reaches`, those behind an op whose derivative is zero, such as `round`
 
+    def span_in(self, call: Backward) -> Span:
+        return (self.site or self.added_at or call.site).span
+
 
 class CutValue(IntEnum):
     """What it was that a cut took its value from. The higher, the less is lost by the cut."""

@@ -81,7 +81,7 @@ class Budget:
         """Those before any optimizer exists may be no more than a preparation."""
         backwards = self._history.backwards
         if ahead := self._outlook.next_call():
-            self.awaited = f"the call on {files.shown_path(ahead.file)}:{ahead.line}"
+            self.awaited = f"the call on {files.place(ahead)}"
         else:
             self.awaited = "an optimizer" if self._outlook.expects_optimizer() else None
         if self.awaited:

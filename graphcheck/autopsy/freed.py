@@ -118,4 +118,4 @@ def _kept_across_rounds(scene: Scene, survey: Survey) -> Iterator[str]:
             if found:
                 yield from found
                 return
-    yield from (each.name for each in scene.variables if "." in each.name and survey.holds(each.value))
+    yield from (each.name for each in scene.variables if each.is_member and survey.holds(each.value))

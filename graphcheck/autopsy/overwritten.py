@@ -219,7 +219,7 @@ class _Case:
             yield Fix("redo-forward", "if gradient should flow through it, compute it again after the step")
         elif optimizer:
             yield Fix("redo-forward", f"run that forward again after {optimizer}.step(), and use its new result")
-            yield Fix("move-step", f"step after {call}, and give each backward inputs= with just its own parameters")
+            yield Fix("reorder", f"step after {call}, and give each backward inputs= with just its own parameters")
         elif write and write.layer:
             yield Fix("out-of-place", f"build {write.layer.name} with inplace=False")
         elif write and not self._known.is_member and (words := out_of_place(write.site, write.op)):

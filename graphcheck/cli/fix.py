@@ -48,7 +48,7 @@ def fix(applies: bool, allow_changed: bool, pick: int, **options: Any) -> None:
     if result.status == 2 or result.ending is Ending.INTERRUPTED or not result.findings:
         sys.exit(result.status)
 
-    repair = search(launch, result, request.selection.apply, say, pick)
+    repair = search(launch, result, request.wanted, say, pick)
     if not result.status and not repair.usable:  # only notes, and no repair for them
         sys.exit(0)
     terminal.write([terminal.line(), *repair_report.report(repair)], sys.stderr)

@@ -1,4 +1,4 @@
-"""The files of --json, --sarif, --svg and --html."""
+"""Refuses a path for a report or a baseline before the script starts."""
 
 from __future__ import annotations
 
@@ -21,16 +21,3 @@ def check_writable(path: Path, target: Target) -> None:
         raise GraphcheckError(f"cannot write {path}: {error.strerror}") from None
     if not existed:
         path.unlink()
-
-
-def write(path: Path, text: str) -> None:
-    """An ordinary file is replaced in one move, so that a reader or a kill never meets half a report."""
-    try:
-        if path.is_symlink() or (path.exists() and not path.is_file()) or not os.access(path.parent, os.W_OK):
-            path.write_text(text, encoding="utf-8")
-        else:
-            draft = path.with_name(f".graphcheck-{os.getpid()}")
-            draft.write_text(text, encoding="utf-8")
-            draft.replace(path)
-    except OSError as error:
-        raise GraphcheckError(f"cannot write {path}: {error.strerror}") from None

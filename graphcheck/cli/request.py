@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-from graphcheck import holding
+from graphcheck import holding, output_file
 from graphcheck.baseline import Baseline, check_replaceable
 from graphcheck.cli import report_files
 from graphcheck.cli.progress import Heartbeat, end_line, say
@@ -73,19 +73,19 @@ class Job:
     def write_files(self, result: Result, **extra: Any) -> None:
         """`extra` goes into the JSON report."""
         if self.json:
-            report_files.write(self.json, json.dumps(json_report.document(result) | extra, indent=2) + "\n")
+            output_file.write(self.json, json.dumps(json_report.document(result) | extra, indent=2) + "\n")
         if self.sarif:
             from graphcheck.report import sarif
 
-            report_files.write(self.sarif, json.dumps(sarif.document(result), indent=2) + "\n")
+            output_file.write(self.sarif, json.dumps(sarif.document(result), indent=2) + "\n")
         if self.svg:
             from graphcheck.report import picture
 
-            report_files.write(self.svg, picture.render(result, self.graph))
+            output_file.write(self.svg, picture.render(result, self.graph))
         if self.html:
             from graphcheck.report import page
 
-            report_files.write(self.html, page.render(result, shlex.join(self.words)))
+            output_file.write(self.html, page.render(result, shlex.join(self.words)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,6 +138,11 @@ class Request(Job):
         assert self._baseline_path is not None
         return Baseline.read(self._baseline_path)
 
+    def wanted(self, result: Result) -> Result:
+        """Without the findings that the user has ignored or accepted."""
+        result = self.selection.apply(result)
+        return holding.without_accepted(result, self._stored_baseline) if self._baseline_path else result
+
     def _with_baseline(self, result: Result) -> Result:
         path = self._baseline_path
         if path is None:
@@ -167,6 +172,7 @@ class Request(Job):
         return Launch(
             command=self.target.command,
             python=self.target.python,
+            calls_in_loop=bool(self.target.function),
             settings=settings,
             timeout=self.timeout or (None if self.to_end else DEFAULT_TIMEOUT),
             protect=not self.allow_writes,
@@ -205,8 +211,9 @@ class Request(Job):
 
     def _with_later_phases(self, first: Result, seconds: float, for_repair: bool) -> tuple[Result, Launch]:
         # A repair is proved in one run, which therefore has to hold all the first steps too.
-        in_loop = bool(self.target.function)
-        itinerary = later_phases.itinerary_after(first, repeats_first=for_repair, is_called_in_loop=in_loop)
+        itinerary = later_phases.itinerary_after(
+            first, repeats_first=for_repair, is_called_in_loop=self.launch.calls_in_loop
+        )
         if itinerary is None:
             return first, self.launch
         touring = replace(self.launch, while_waiting=Heartbeat(is_touring=True))

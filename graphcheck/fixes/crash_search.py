@@ -78,7 +78,7 @@ class CrashSearch:
         launch = replace(self.launch, settings=replace(self.launch.settings, itinerary=None))
         with sources.in_linecache():
             result = _lint(launch, sources, diagnosis)
-            itinerary = later_phases.itinerary_after(result, repeats_first=True, is_called_in_loop=False)
+            itinerary = later_phases.itinerary_after(result, repeats_first=True, is_called_in_loop=launch.calls_in_loop)
             if itinerary and launch.settings.may_jump:
                 touring = replace(launch, settings=replace(launch.settings, itinerary=itinerary))
                 toured = _lint(touring, sources, diagnosis)

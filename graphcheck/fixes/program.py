@@ -106,6 +106,13 @@ class Program:
         calls = (call for call in self.calls if isinstance(call, (Backward, Step)))
         return any(runs(file, statement, call.site) for call in calls for statement in statements)
 
+    def optimizer_at(self, span: Span) -> str:
+        """The expression for the optimizer of a call of `step`, be that its own or a scaler's."""
+        file, call = self.call_at(span, ".step")
+        assert isinstance(call.func, ast.Attribute)
+        is_through_scaler = call.args and any(file.code(call.func.value) in scope.scalers for scope in self.scopes)
+        return file.code(call.args[0] if is_through_scaler else call.func.value)
+
     def call_at(self, span: Span, *names: str) -> tuple[File, ast.Call]:
         """With `names`, only a call whose function ends in one of them."""
         file = self.sources[span.file]

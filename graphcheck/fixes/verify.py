@@ -80,7 +80,7 @@ class Verifier:
     def reference(self) -> Measurements:
         run = self._reference.result()
         if run.failure:
-            raise Unprovable(f"even with the old values kept, the script {_shortened(run.failure)}")
+            raise Unprovable(f"in the reference run, the script {_shortened(run.failure)}")
         if not _has_gradient(run) and not self._gives_only_values:
             raise Unprovable("no step had a gradient that is finite and not zero, so there is nothing to compare")
         return run

@@ -192,7 +192,7 @@ class Monitor:
 
     def _gaps(self) -> Iterator[str]:
         sites = filter(None, map(stacks.resolve, self._timetable.unwatched()))
-        if places := phrases.listed(f"{files.shown_path(site.span.file)}:{site.span.line}" for site in sites):
+        if places := phrases.listed(files.place(site.span) for site in sites):
             yield f"not checked, as it ran only between windows: {places}"
         if internals.has_compiled():
             yield _COMPILED

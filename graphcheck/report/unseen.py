@@ -42,7 +42,8 @@ def _reason(why: Why, count: int, result: Result) -> str:
 
 
 def _condition(condition: Condition) -> str:
-    return f"`{phrases.code(condition.span)}` to be {str(condition.needed).lower()} ({files.place(condition.span)})"
+    goal = f"reach `case {condition.pattern}`" if condition.pattern else f"be {str(condition.needed).lower()}"
+    return f"`{phrases.code(condition.span)}` to {goal} ({files.place(condition.span)})"
 
 
 def _advice(why: Why, result: Result) -> str:

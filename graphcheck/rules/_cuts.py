@@ -7,6 +7,7 @@ import ast
 from graphcheck import phrases
 from graphcheck.findings import Fix
 from graphcheck.source import files
+from graphcheck.torch_api import op_names
 from graphcheck.trace import Backward, GraphCut, Site, Span
 
 _ADVICE = {
@@ -26,7 +27,8 @@ _ADVICE = {
     ),
     "data": ("keep-graph", "use the tensor itself, not its .data"),
 }
-ESCAPES = ("item", "tolist", "numpy", "__array__", "__float__", "__int__", "tensor", "as_tensor", "new_tensor")
+ESCAPES = (*op_names.ESCAPES, *op_names.REBUILDS)
+_SWITCHES = ("no_grad", "inference_mode", "set_grad_enabled")
 _CHOICES = ("argmax", "argmin", "max", "min", "argsort", "topk", "sort", "multinomial")
 
 
@@ -40,12 +42,11 @@ def blamed(cut: GraphCut) -> Site:
     return cut.site
 
 
-def switch_around(span: Span) -> Span | None:
+def switch_around(span: Span, names: tuple[str, ...] = _SWITCHES) -> Span | None:
     """The innermost `with` or decorator that switches gradients off."""
-    nodes = files.enclosing(span)
-    switches = [item.context_expr for node in nodes for item in getattr(node, "items", ())]
-    switches += [decorator for node in nodes for decorator in getattr(node, "decorator_list", ())]
-    names = ("no_grad", "inference_mode", "set_grad_enabled")
+    switches: list[ast.expr] = []
+    for node in files.enclosing(span):
+        switches += [*getattr(node, "decorator_list", ()), *(item.context_expr for item in getattr(node, "items", ()))]
     found = (switch for switch in reversed(switches) if ast.unparse(getattr(switch, "func", switch)).endswith(names))
     return next((files.span_of(switch, span.file) for switch in found), None)
 

@@ -18,9 +18,10 @@ def check(analysis: Analysis) -> Iterator[Finding]:
     marks = []
     blame = event.site
     if made_at := event.made_at:
-        inside = next((index for index, frame in enumerate(made_at.frames) if _cuts.switch_around(frame)), 0)
+        switches = [_cuts.switch_around(frame, ("inference_mode",)) for frame in made_at.frames]
+        inside = next((index for index, switch in enumerate(switches) if switch), 0)
         blame = Site(made_at.frames[inside:])
-        if switch := _cuts.switch_around(blame.span):
+        if switch := switches[inside]:
             marks.append(Label(switch, "results in here can never take part in autograd"))
         marks.append(Label(blame.span, f"makes it {phrases.shape(event.shape)}", number=1, primary=True))
     need = "writes into it" if messages.INFERENCE[1] in event.message else "needs it for a backward"

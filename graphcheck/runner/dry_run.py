@@ -50,11 +50,15 @@ def _ending(run_end: EndedRun, launch: Launch, result: Result) -> tuple[Ending, 
     if run_end.how == "parked":
         failed = launch.settings.fail_fast and any(finding.fails for finding in result.findings)
         return Ending.FAIL_FAST if failed else Ending.STEPS_TAKEN, None
-    if run_end.status and run_end.status < 0:
-        return Ending.CRASHED, f"was killed by {signal.Signals(-run_end.status).name}"
     if run_end.status and run_end.status != 1:
-        return Ending.CRASHED, f"exited with status {run_end.status}"
+        return Ending.CRASHED, failure_in_words(run_end.status)
     return Ending.CRASHED if run_end.status else Ending.FINISHED, None
+
+
+def failure_in_words(status: int) -> str:
+    if status > 0:
+        return f"exited with status {status}"
+    return "was killed by " + next((each.name for each in signal.Signals if each == -status), f"signal {-status}")
 
 
 def _hint(run_end: EndedRun, launch: Launch, result: Result, crash: str) -> str | None:
@@ -68,7 +72,7 @@ def _hint(run_end: EndedRun, launch: Launch, result: Result, crash: str) -> str 
             return f"that is how the system ends a program for lack of memory; {advice}"
     if run_end.protection is None:
         return None
-    is_explained = any(finding.raised and finding.raised in crash for finding in result.findings)
+    is_explained = any(finding.explains(crash) for finding in result.findings)
     if result.ending is not Ending.CRASHED or is_explained or (run_end.status or 0) < 0:
         return hints.for_commands(run_end.protection)
     directory = next(iter(run_end.channel.received("directory")), b".")

@@ -86,7 +86,7 @@ def _lags(name: str, first: Result, second: Result) -> bool:
 
 
 def _shortfall(second: Result, tour: Tour) -> list[str]:
-    is_explained = any(finding.raised and finding.raised in second.crash for finding in second.findings)
+    is_explained = any(finding.explains(second.crash) for finding in second.findings)
     if tour.is_complete or is_explained or second.ending in (Ending.FINISHED, Ending.INTERRUPTED, Ending.FAIL_FAST):
         return []
     if second.ending is Ending.CRASHED:

@@ -35,6 +35,7 @@ class Launch:
 
     command: Sequence[str]
     python: str = sys.executable  # whose environment the command runs in
+    calls_in_loop: bool = False  # as for SCRIPT:FUNCTION
     defaults: Mapping[str, str] = field(default_factory=dict)  # for variables that the user has not set
     settings: Settings
     timeout: float | None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import shutil
-import signal
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -14,7 +13,7 @@ from typing import NoReturn
 from graphcheck.findings import Ending, Result
 from graphcheck.runner import system
 from graphcheck.runner.channel import Channel
-from graphcheck.runner.dry_run import merged
+from graphcheck.runner.dry_run import failure_in_words, merged
 from graphcheck.runner.environment import MONITOR, STARTUP_FOLDER
 from graphcheck.runner.settings import Settings
 
@@ -57,5 +56,4 @@ def _ended(result: Result, status: int) -> Result:
         return replace(result, ending=Ending.FINISHED)
     if result.was_cut_off:
         return result
-    detail = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-    return replace(result, ending=Ending.CRASHED, detail=detail)
+    return replace(result, ending=Ending.CRASHED, detail=failure_in_words(status))

@@ -34,9 +34,8 @@ def install(channel: Channel) -> None:
         """PyTorch blames whoever called it, which is now our function mode."""
         if filename.startswith(PACKAGE_FOLDER):
             frame: FrameType | None = sys._getframe(1)
-            while frame and frame.f_code.co_filename.startswith(
-                (PACKAGE_FOLDER, warnings.__file__, *sys.modules["torch"].__path__)
-            ):
+            torch = getattr(sys.modules.get("torch"), "__path__", ())
+            while frame and frame.f_code.co_filename.startswith((PACKAGE_FOLDER, warnings.__file__, *torch)):
                 frame = frame.f_back
             filename, lineno = (frame.f_code.co_filename, frame.f_lineno) if frame else (filename, lineno)
         show_warning(message, category, filename, lineno, *rest, **options)

@@ -9,7 +9,7 @@ import sys
 from functools import lru_cache
 
 from graphcheck.source import dataflow
-from graphcheck.source.syntax import Syntax
+from graphcheck.source.syntax import Syntax, is_method
 from graphcheck.trace import Site, Span
 
 _UNREADABLE = Syntax("")
@@ -66,6 +66,14 @@ def node_at(span: Span) -> ast.AST | None:
 
 def statement_at(span: Span) -> ast.stmt | None:
     return next((node for node in reversed(enclosing(span)) if isinstance(node, ast.stmt)), None)
+
+
+def arguments_of(call: ast.Call, function: ast.FunctionDef, file: str) -> dict[str, ast.expr]:
+    """By the names of the parameters. The file is the function's."""
+    parameters = [argument.arg for argument in (*function.args.posonlyargs, *function.args.args)]
+    is_bound = is_method(function, syntax(file).parents[function]) and len(parameters) > len(call.args)
+    by_keyword = {word.arg: word.value for word in call.keywords if word.arg}
+    return dict(zip(parameters[is_bound:], call.args, strict=False)) | by_keyword
 
 
 def span_of(node: ast.stmt | ast.expr, file: str) -> Span:

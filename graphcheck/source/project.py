@@ -12,6 +12,7 @@ from functools import cached_property
 from typing import NamedTuple, TypeAlias, TypeVar, cast
 
 from graphcheck.source import files
+from graphcheck.source.syntax import is_method
 from graphcheck.trace import Span
 
 Function: TypeAlias = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
@@ -174,8 +175,7 @@ class Project:
                 yield Binding(variable, value, position)
 
     def _arguments(self, call: ast.Call, function: ast.FunctionDef) -> Iterator[Binding]:
-        is_static = any(last_name(decorator) == "staticmethod" for decorator in function.decorator_list)
-        takes_self = isinstance(self.parents[function], ast.ClassDef) and not is_static
+        takes_self = is_method(function, self.parents[function])
         names = [parameter.arg for parameter in (*function.args.posonlyargs, *function.args.args)][takes_self:]
         given = [*zip(names, call.args, strict=False), *((word.arg, word.value) for word in call.keywords if word.arg)]
         return (Binding(Identifier(name, function), value) for name, value in given)

@@ -43,6 +43,11 @@ def conditions_reached(span: Span) -> list[ast.expr]:
 
 
 def is_about_nan(test: ast.expr) -> bool:
+    match test:
+        case ast.BoolOp(values=parts):
+            return all(map(is_about_nan, parts))
+        case ast.UnaryOp(ast.Not(), operand):
+            return is_about_nan(operand)
     return bool(dataflow.called(test) & _ABOUT_NAN)
 
 

@@ -101,3 +101,8 @@ def covers(node: ast.stmt | ast.expr, span: Span) -> bool:
     if span.column is None or span.end_column is None:
         return isinstance(node, ast.stmt) and start[0] <= span.line <= end[0]
     return start <= (span.line, span.column) and (span.end_line, span.end_column) <= end
+
+
+def is_method(function: ast.FunctionDef, parent: ast.AST) -> bool:
+    """Whether its first parameter is bound, whatever that is called."""
+    return isinstance(parent, ast.ClassDef) and "staticmethod" not in map(ast.unparse, function.decorator_list)

@@ -27,6 +27,7 @@ class Condition(NamedTuple):
 
     span: Span
     needed: bool
+    pattern: str | None = None  # for the subject of a `match`
 
 
 class Unreached(NamedTuple):
@@ -125,7 +126,8 @@ class Coverage:
             elif isinstance(outer, ast.BoolOp) and inner is not outer.values[0]:
                 yield Condition(self._project.span(outer.values[0]), needed=isinstance(outer.op, ast.And))
             elif isinstance(outer, ast.match_case) and isinstance(match := self._project.parents[outer], ast.Match):
-                yield Condition(self._project.span(match.subject), needed=True)
+                guard = f" if {ast.unparse(outer.guard)}" if outer.guard else ""
+                yield Condition(self._project.span(match.subject), True, ast.unparse(outer.pattern) + guard)
 
     def _was_passed(self, call: ast.Call) -> bool:
         """The run went through its statement, so it called something that is no backward and no step after all."""

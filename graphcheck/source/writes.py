@@ -74,7 +74,7 @@ def may_be_seen_elsewhere(site: Site, op: str) -> bool:
             return True
         if function is None or caller is None or not _is_as_given(function, frame, target.id):
             return False
-        target = _argument(function, target.id, files.node_at(caller))
+        target = _argument(function, frame.file, target.id, files.node_at(caller))
     return False
 
 
@@ -114,13 +114,10 @@ def _is_read_after(frame: Span, name: str) -> bool:
     )
 
 
-def _argument(function: ast.FunctionDef, name: str, call: ast.AST | None) -> ast.expr | None:
+def _argument(function: ast.FunctionDef, file: str, name: str, call: ast.AST | None) -> ast.expr | None:
     if not isinstance(call, ast.Call):
         return None
-    parameters = [argument.arg for argument in function.args.args]
-    is_method = len(parameters) > len(call.args) and parameters[0] in ("self", "cls")
-    given = dict(zip(parameters[is_method:], call.args, strict=False)) | {k.arg or "": k.value for k in call.keywords}
-    value = given.get(name)
+    value = files.arguments_of(call, function, file).get(name)
     while isinstance(value, ast.Subscript):  # a view
         value = value.value
     return value

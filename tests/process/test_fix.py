@@ -186,3 +186,22 @@ def test_with_nothing_to_repair(project, fix, source, status):
     project(source)
     ran = fix("train.py")
     assert (ran.status, ran.json["repair"]["verdict"]) == (status, "none")
+
+
+def test_a_finding_that_the_baseline_accepts_is_neither_new_nor_repaired(project):
+    source = """
+        a, b = nn.Linear(3, 1), nn.Linear(3, 1)
+        opt_a, opt_b = torch.optim.SGD(a.parameters(), lr=0.01), torch.optim.SGD(b.parameters(), lr=0.01)
+        for _ in range(8):
+            a(torch.randn(4, 3)).square().mean().backward()
+            opt_a.step()
+            {}
+            b(torch.randn(4, 3)).square().mean().backward()
+            opt_b.step()
+    """
+    path = project(source.format("opt_b.zero_grad()"))
+    assert command_in_forks(path, "run", "--baseline", "base.toml", "--update-baseline").status == 0
+
+    ran = command_in_forks(project(source.format("")), "fix", "--baseline", "base.toml")
+
+    assert re.findall(r"^\+ +(.*)", ran.json["repair"]["diff"], re.MULTILINE) == ["opt_b.zero_grad()"], ran.err

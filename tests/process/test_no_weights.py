@@ -68,16 +68,17 @@ def test_sparse_gradients_and_anomaly_mode_raise_no_alarm(case):
     assert no_weights.judge(case) is None
 
 
-def test_a_stand_in_that_steers_is_named_and_what_it_may_have_caused_is_only_a_note(project):
+@pytest.mark.parametrize("test", ["size != 0.5", "np.isnan(size) or size != 0.5"])
+def test_a_stand_in_that_steers_is_named_and_what_it_may_have_caused_is_only_a_note(project, test):
     ran = run(
-        project("""
+        project(f"""
         net, head = nn.Linear(2, 2), nn.Linear(2, 2)
         optimizer = torch.optim.SGD([*net.parameters(), *head.parameters()], lr=0.1)
         for step in range(6):
             loss, extra = net(torch.ones(2)).square().sum(), head(torch.ones(2)).square().sum()
             print(extra.item())
             size = loss.item() / 2
-            if size != 0.5:
+            if {test}:
                 loss = loss + extra
             optimizer.zero_grad(); loss.backward(); optimizer.step()
         """)

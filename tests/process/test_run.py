@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.forking import command_in_forks
 from tests.support import PRELUDE, command
 
 MODEL = "model = nn.Linear(2, 1); opt = torch.optim.SGD(model.parameters(), lr=0.1)\n"
@@ -270,3 +271,21 @@ def test_the_command_reads_the_table_beside_the_script(project, graphcheck_run):
     project('[tool.graphcheck]\nignore = ["inplace-overwrite"]', "app/pyproject.toml", prelude="")
     ran = graphcheck_run("app/train.py")
     assert (ran.status, ran.json["findings"], ran.json["suppressed"]) == (0, [], 1)
+
+
+def test_a_warning_from_before_torch_and_a_signal_without_a_name(project, graphcheck_run):
+    project("import os; open('log', 'wb', buffering=1); os.kill(os.getpid(), 35)", prelude="")
+    ran = graphcheck_run("train.py")
+    assert "train.py:1: RuntimeWarning" in ran.err
+    assert "the script was killed by signal 35" in ran.err
+
+
+def test_a_call_in_a_case_that_was_not_taken_is_named_with_its_pattern(project):
+    path = project("""
+        loss, mode = nn.Linear(2, 1)(torch.ones(2)).sum(), "plain"
+        loss.backward(retain_graph=True)
+        match mode:
+            case "gan":
+                loss.backward()
+    """)
+    assert "needs `mode` to reach `case 'gan'`" in command_in_forks(path, "run").err

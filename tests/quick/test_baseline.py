@@ -198,3 +198,19 @@ def test_fix_leaves_what_is_accepted_and_lists_a_changed_flow(project):
     ran = command_in_forks(path, "fix", "--baseline", "base.toml")
 
     assert (ran.status, ran.rules, ran.json["repair"]["verdict"]) == (1, ["flow-changed"], "none"), ran.err
+
+
+def test_an_accepted_finding_that_is_ignored_too_is_not_called_mended(result_of):
+    selection = Selection(ignore=frozenset({"gradient-reused"}))
+
+    result = holding.held(selection.apply(result_of(UNCLEARED)), stored(FORMAT_1), selection)
+
+    assert result.remarks == ()
+
+
+def test_a_file_that_is_written_again_keeps_its_mode(result_of):
+    (path := Path("base.toml")).touch(0o600)
+
+    holding.updated(result_of(UNCLEARED), path)
+
+    assert (path.read_text(), path.stat().st_mode & 0o777) == (FORMAT_1, 0o600)

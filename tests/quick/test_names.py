@@ -163,3 +163,14 @@ def test_a_fault_inside_a_library_blames_the_users_line_and_shows_the_librarys(p
         "+     hidden = hidden + 1" in observed.text
         and "--- site-packages/vendor.py" in observed.findings[0].fixes[0].diff
     )
+
+
+def test_a_layer_that_cannot_be_hashed_is_blamed_for_its_write(check):
+    run = check("""
+        class Activation(nn.ReLU):
+            def __eq__(self, other): return type(other) is Activation
+        hidden = nn.Linear(4, 4)(torch.randn(2, 4)).tanh()
+        result = Activation(inplace=True)(hidden)  # write
+        result.sum().backward()
+    """)
+    assert run.only("inplace-overwrite").blame.line == run.marked("write")

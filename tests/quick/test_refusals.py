@@ -148,3 +148,18 @@ def test_ddp_gets_the_parameter_by_name_and_the_right_flag(check, forward, flag,
     assert [tensor.name for tensor in finding.tensors] == ["net.second.weight"]
     assert finding.fixes[0].kind == advice
     return None
+
+
+def test_inference_mode_is_marked_and_not_a_no_grad_inside_it(check):
+    run = check("""
+        with torch.inference_mode():  # switch
+            with torch.no_grad():
+                hidden = nn.Linear(4, 4)(torch.randn(2, 4))
+        nn.Linear(4, 1)(hidden).sum().backward()
+    """)
+    assert run.only("inference-tensor").labels[0].span.line == run.marked("switch")
+
+
+def test_a_copy_by_asarray_is_told_to_keep_the_graph(check):
+    run = check("torch.asarray(nn.Linear(4, 1)(torch.ones(4)).sum(), requires_grad=False, copy=True).backward()")
+    assert run.only("detached-loss").fixes[0].kind == "keep-graph"

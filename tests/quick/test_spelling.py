@@ -94,3 +94,28 @@ def test_renaming_and_comments_change_nothing(project, case):
     expected = outcome(project(case.source, prelude=""), {})
     disguised = project(renamed(case.source, mapping), "disguised.py", prelude="")
     assert outcome(disguised, {new: old for old, new in mapping.items()}) == expected
+
+
+@pytest.mark.parametrize("key", ["fc1", "fc.1"])
+def test_a_dot_in_a_key_does_not_make_a_member(check, key):
+    run = check(f"""
+        kept = {{"{key}": nn.Linear(4, 4)(torch.randn(2, 4)).tanh()}}
+        kept["{key}"].add_(1)
+        kept["{key}"].sum().backward()
+    """)
+    assert run.only("inplace-overwrite").fixes[0].kind == "out-of-place"
+
+
+@pytest.mark.parametrize("first", ["self", "this"])
+def test_a_write_to_a_methods_argument_is_known_to_reach_its_caller(check, first):
+    run = check(f"""
+        class Shift:
+            def apply({first}, x):
+                x += 1
+        def train():
+            hidden = nn.Linear(4, 4)(torch.randn(2, 4)).tanh()
+            Shift().apply(hidden)
+            hidden.sum().backward()
+        train()
+    """)
+    assert run.only("inplace-overwrite").fixes[0].kind != "out-of-place"

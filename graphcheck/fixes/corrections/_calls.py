@@ -22,10 +22,9 @@ def statement_of(program: Program, span: Span, *names: str) -> tuple[File, ast.E
 
 def step_at(program: Program, site: Site) -> tuple[File, ast.stmt, str]:
     """The statement of a step, and the expression for its optimizer."""
-    file, call = program.call_at(site.span, ".step")
-    assert isinstance(call.func, ast.Attribute)
-    is_through_scaler = call.args and any(file.code(call.func.value) in scope.scalers for scope in program.scopes)
-    return file, file.statement_at(site.span), file.code(call.args[0] if is_through_scaler else call.func.value)
+    optimizer = program.optimizer_at(site.span)
+    file = program.sources[site.span.file]
+    return file, file.statement_at(site.span), optimizer
 
 
 def clear_after(program: Program, file: File, step: ast.stmt, code: str) -> Splice:

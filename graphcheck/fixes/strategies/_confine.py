@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterable
+from contextlib import suppress
 
 from graphcheck import phrases
 from graphcheck.fixes import layout
@@ -73,9 +74,8 @@ def _next_optimizer(program: Program, backward: Backward) -> str:
     block = file.block_of(statement)
     for step in program.calls_in(file, block[block.index(statement) :], Step):
         if any(file.covers(each, step.site.span) for each in block):
-            match file.node_at(step.site.span):
-                case ast.Call(ast.Attribute(_, "step"), [optimizer]) | ast.Call(ast.Attribute(optimizer, "step")):
-                    return file.code(optimizer)
+            with suppress(NotApplicable):
+                return program.optimizer_at(step.site.span)
     raise NotApplicable
 
 

@@ -31,7 +31,7 @@ from graphcheck.record.trackers.terms import LossTerms
 from graphcheck.record.trackers.unoptimized import Unoptimized
 from graphcheck.record.trackers.weight_writes import WeightWrites
 from graphcheck.record.trackers.writes import Writes
-from graphcheck.torch_api import internals
+from graphcheck.torch_api import internals, op_names
 from graphcheck.torch_api.internals import base_of, is_compiling, is_tracing, transforms_active, without_torch_function
 
 __tracebackhide__ = True  # hides this file's frames from pytest's tracebacks
@@ -125,7 +125,7 @@ class FunctionMode(TorchFunctionMode):
                 self._dependencies.join(
                     op,
                     function.carriers(inputs) if function.carriers else inputs,
-                    is_forward=op.name == "embedding" if targets else op.name not in ALIASING,
+                    is_forward=op.name in op_names.RENORM_WEIGHT if targets else op.name not in ALIASING,
                 )
                 if thread.segments or self._context.running:
                     self._recomputation.saw(op, inputs, targets or [], args, kwargs)

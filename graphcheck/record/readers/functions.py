@@ -81,8 +81,6 @@ _INDEXED = _names("""
     index_add index_add_ index_put index_put_ masked_fill masked_fill_ masked_select where cross_entropy nll_loss
 """)
 ALIASING = _names("data detach")  # they read no values
-_ESCAPES = _names("item tolist numpy __array__ __float__ __int__")
-_REBUILDS = _names("tensor as_tensor asarray new_tensor")
 ADDING = _names("add add_ sub sub_ subtract rsub __rsub__ __radd__ __iadd__ __isub__ stack cat")
 _WEIGHING = _names("matmul __matmul__ __rmatmul__ mm mv addmm einsum linear embedding conv1d conv2d conv3d")
 
@@ -98,7 +96,7 @@ def describe(func: Any) -> TorchFunction:
         name = attribute if attribute in _TENSOR_PROPERTIES and name == "__get__" else f"{attribute}.{name}"
     inert = name in _INERT or name.startswith("is_") or (name.endswith("__") and "." in name and name != "data.__set__")
     role = _ROLES.get(name, Role.INERT if inert else Role.OP)
-    traits = (name in kind for kind in (_ESCAPES, _REBUILDS, ADDING, _WEIGHING))
+    traits = (name in kind for kind in (op_names.ESCAPES, op_names.REBUILDS, ADDING, _WEIGHING))
     function = TorchFunction(name, role, _carriers(name), _targets(func, name), *traits)
     if len(_known) < 10_000:  # a program may make functions without end
         _known[func] = function

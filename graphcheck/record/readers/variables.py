@@ -37,6 +37,7 @@ class Variable(NamedTuple):
     code: str  # valid Python: `net.layers[0]`
     name: str  # as `named_parameters` spells it: `net.layers.0`
     modules: tuple[Variable, ...] = ()  # those that it is registered in, outermost first
+    is_member: bool = False  # the expression goes through an attribute
 
 
 def search(roots: list[tuple[float, str, Any]]) -> Iterator[Variable]:
@@ -57,7 +58,7 @@ def search(roots: list[tuple[float, str, Any]]) -> Iterator[Variable]:
 
 
 def _members(variable: Variable) -> Iterator[tuple[float, Variable]]:
-    value, code, name, modules = variable
+    value, code, name, modules, _ = variable
     kind = type(value)  # isinstance would ask a proxy for its __class__
     if issubclass(kind, torch.Tensor):
         return
@@ -70,18 +71,18 @@ def _members(variable: Variable) -> Iterator[tuple[float, Variable]]:
         modules = (*modules, variable)
         for key, child in internals.module_members(value)[0].items():
             access = f".{key}" if key.isidentifier() else f"[{key if key.isdigit() else json.dumps(key)}]"
-            yield 0.1, Variable(child, code + access, f"{name}.{key}", modules)
+            yield 0.1, Variable(child, code + access, f"{name}.{key}", modules, is_member=True)
     attributes = attributes_of(value)
     if issubclass(kind, torch.optim.Optimizer):
         skipped = _OF_EVERY_OPTIMIZER
         yield 0, Variable(unwrapped(value), code, name)
     for key, member in list(attributes.items()):
         if isinstance(key, str) and key not in skipped:
-            yield 3 if key.startswith("_") else 1, Variable(member, f"{code}.{key}", f"{name}.{key}")
+            yield 3 if key.startswith("_") else 1, Variable(member, f"{code}.{key}", f"{name}.{key}", is_member=True)
 
 
 def _items(variable: Variable) -> Iterator[tuple[float, Variable]]:
-    value, code, name, _ = variable
+    value, code, name, _, is_member = variable
     base: Any = next(base for base in (dict, list, tuple, deque) if issubclass(type(value), base))
     items = dict.items(value) if base is dict else enumerate(base.__iter__(value))
     for key, item in list(islice(items, _MAX_ITEMS)):
@@ -89,7 +90,7 @@ def _items(variable: Variable) -> Iterator[tuple[float, Variable]]:
             continue
         if type(key) in (str, int):
             index = f"[{json.dumps(key, ensure_ascii=False)}]"
-            yield 0.4, Variable(item, code + index, name + index)
+            yield 0.4, Variable(item, code + index, name + index, is_member=is_member)
         elif issubclass(type(item), torch.optim.Optimizer):
             yield 0.4, Variable(item, "", name + OBJECT_KEY)
 

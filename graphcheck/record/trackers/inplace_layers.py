@@ -21,7 +21,7 @@ class InplaceLayers:
         self._described: WeakKeyDictionary[torch.nn.Module, InplaceLayer] = WeakKeyDictionary()
 
     def built(self, module: torch.nn.Module) -> None:
-        if type(module).__hash__ is object.__hash__:
+        if _can_be_key(module):
             self._built_at[module] = stacks.capture()
 
     def running(self) -> InplaceLayer | None:
@@ -29,7 +29,13 @@ class InplaceLayers:
         module = next((variables.locals_of(frame).get("self") for frame in forwards), None)
         if not isinstance(module, torch.nn.Module) or vars(module).get("inplace") is not True:
             return None
+        if not _can_be_key(module):
+            return InplaceLayer(type(module).__name__, None)
         if module not in self._described:
             name = self._names.of_object(module) or type(module).__name__
             self._described[module] = InplaceLayer(name, stacks.resolve(self._built_at.get(module)))
         return self._described[module]
+
+
+def _can_be_key(module: torch.nn.Module) -> bool:
+    return type(module).__hash__ is object.__hash__

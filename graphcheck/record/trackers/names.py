@@ -75,7 +75,7 @@ class NameFinder:
             if issubclass(type(each.value), torch.nn.Module)
             for value in list(vars(each.value).values())
         }
-        for tensor, name, modules in _named_tensors(found):
+        for tensor, _, name, modules, _ in _named_tensors(found):
             info = self._tensors.by_id.get(id(tensor))
             if info is not None and info.bit and info.leaf.name is None:
                 self._searched |= info.bit
@@ -91,8 +91,8 @@ class NameFinder:
 
     def _name_hidden(self, found: list[Variable]) -> None:
         """After `self.gate = nn.Parameter(...).to(dtype)`, only the graph of `self.gate` holds the parameter."""
-        for tensor, name, _ in _named_tensors(found):
-            if "." in name and (op := op_of(tensor)) and op.is_weight and op.uses.bit_count() == 1:
+        for tensor, _, name, _, is_member in _named_tensors(found):
+            if is_member and (op := op_of(tensor)) and op.is_weight and op.uses.bit_count() == 1:
                 for info in self._tensors.each(op.uses):
                     if info.leaf.name is None:
                         info.leaf.name = name
@@ -116,7 +116,7 @@ class NameFinder:
         if self._roll_calls not in _COUNTED:
             return None
         members = []
-        for tensor, name, _ in _named_tensors(search_frames(self._frames())):
+        for tensor, _, name, *_ in _named_tensors(search_frames(self._frames())):
             info = self._tensors.by_id.get(id(tensor))
             leaf = info.leaf if info is not None and info.bit else None
             if isinstance(tensor, torch.nn.Parameter) or (leaf and leaf.is_parameter):
@@ -140,9 +140,9 @@ class NameFinder:
         if key not in self._passing:
             tensors = _named_tensors(search_frames(self._frames()))
             matches = (
-                TensorName(name, shape_of(t), None, "." in name)
-                for t, name, _ in tensors
-                if _contains(t, storage, region)
+                TensorName(each.name, shape_of(each.value), None, each.is_member)
+                for each in tensors
+                if _contains(each.value, storage, region)
             )
             if (found := next(matches, None)) and found.is_member:
                 return self._members.setdefault(storage, {}).setdefault(region, found)
@@ -151,11 +151,8 @@ class NameFinder:
 
     def of_tensors(self, tensors: list[torch.Tensor]) -> dict[int, str]:
         wanted = {id(tensor) for tensor in tensors}
-        return {
-            id(tensor): name
-            for tensor, name, _ in _named_tensors(search_frames(self._frames()))
-            if id(tensor) in wanted
-        }
+        found = _named_tensors(search_frames(self._frames()))
+        return {id(each.value): each.name for each in found if id(each.value) in wanted}
 
     def of_object(self, wanted: object) -> str | None:
         return next((variable.name for variable in search_frames(self._frames()) if variable.value is wanted), None)
@@ -224,7 +221,7 @@ def _with_parents(modules: tuple[Variable, ...], parents: dict[int, Variable], s
     return chain
 
 
-def _named_tensors(found: list[Variable]) -> Iterator[tuple[torch.Tensor, str, tuple[Variable, ...]]]:
+def _named_tensors(found: list[Variable]) -> Iterator[Variable]:
     """Each tensor once, as the member of a module if it is one."""
     seen = set()
     for variable in found:
@@ -232,10 +229,11 @@ def _named_tensors(found: list[Variable]) -> Iterator[tuple[torch.Tensor, str, t
             for key, tensor in internals.module_members(variable.value)[1].items():
                 if tensor is not None and id(tensor) not in seen:
                     seen.add(id(tensor))
-                    yield tensor, f"{variable.name}.{key}", (*variable.modules, variable)
+                    modules = (*variable.modules, variable)
+                    yield Variable(tensor, f"{variable.code}.{key}", f"{variable.name}.{key}", modules, is_member=True)
     for variable in found:
         if issubclass(type(variable.value), torch.Tensor) and id(variable.value) not in seen:
-            yield variable.value, variable.name, variable.modules
+            yield variable
 
 
 def _count_parameters(module: torch.nn.Module, cache: dict[int, int]) -> int:

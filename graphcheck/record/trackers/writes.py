@@ -58,7 +58,7 @@ class Writes:
 
     def begin(self, op: Op, tensors: list[torch.Tensor], args: Args, *, has_operands: bool) -> PendingWrite | None:
         """None if this op's write can hurt nothing, as nearly all cannot."""
-        updates_statistics = op.name == "batch_norm"
+        updates_statistics = op.name in op_names.UPDATE_STATISTICS
         if not updates_statistics:
             self._gradients.writing(op.name, tensors, args)
         # An op can save an operand that is a view of its own target, and so make it stale.
