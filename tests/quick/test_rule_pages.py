@@ -1,6 +1,5 @@
 """Each rule's documentation tells the truth."""
 
-import re
 from pathlib import Path
 
 import pytest
@@ -46,8 +45,7 @@ def test_the_manual_is_up_to_date():
 
 
 def test_the_readmes_report_is_up_to_date(project):
-    example = (DOCS.parent / "fixtures/forum/vaegan_decoder_then_encoder.py").read_text()
-    source = re.sub(r"^# case:.*\n| +# @(blame|use)$", "", example, flags=re.MULTILINE)
+    source = (DOCS.parent / "examples/vaegan.py").read_text()
     readme = (DOCS.parent / "README.md").read_text()
     for line in observe_here(project(source, prelude="")).text.splitlines():
         assert f"\n{line}\n" in readme, "run `make docs`"
