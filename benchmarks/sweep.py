@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import graphcheck
 from benchmarks.cost import row
+from graphcheck.torch_api.messages import VERSION_ERROR
 
 RULE = "inplace-overwrite"
 MOST_TARGETS = 4  # of a sample's inputs, beside its first result
@@ -73,6 +74,10 @@ def are_close(first, second, tolerance):
     return True
 
 
+def agree(watched, plain):
+    return not watched.error and are_close(watched.values, plain.values, 0)
+
+
 def verdicts(sample):
     """Pairs of a question and whether graphcheck got it right."""
     try:
@@ -82,7 +87,7 @@ def verdicts(sample):
     except Exception:  # the sample needs more than a plain call
         return
     watched = trial(sample, is_watched=True)
-    yield "no write: the same results, to the bit", not watched.error and are_close(watched.values, reference.values, 0)
+    yield "no write: the same results, to the bit", agree(watched, reference)
     yield "no write: no finding", not watched.is_reported
     for write in (counted_write, silent_write):
         for target in range(1 + MOST_TARGETS):
@@ -91,14 +96,13 @@ def verdicts(sample):
             except (RuntimeError, IndexError):  # it cannot be written, or there is no such input
                 continue
             watched = trial(sample, write, target, is_watched=True)
-            if plain.error and "inplace operation" in plain.error:
+            if plain.error and VERSION_ERROR in plain.error:
                 yield "PyTorch raises: a finding", watched.is_reported
                 yield "PyTorch raises: the same error, word for word", watched.error == plain.error
-            elif not plain.error:
-                yield (
-                    "PyTorch is silent: the same results",
-                    not watched.error and are_close(watched.values, plain.values, 0),
-                )
+            elif plain.error:
+                yield "PyTorch raises another error: the same", watched.error == plain.error
+            else:
+                yield "PyTorch is silent: the same results", agree(watched, plain)
                 if not are_close(plain.values, reference.values, 1e-5):
                     yield "a gradient is silently wrong: a finding", watched.is_reported
                 elif are_close(plain.values, reference.values, 0):
