@@ -118,8 +118,13 @@ class History:
         return always_fails or message in self.thread_crash
 
     def short_of(self, steps: int) -> list[Optimizer]:
-        """The optimizers that are alive, and have stepped fewer times than this."""
-        return [o for o in self.optimizers if o.alive and not o.auxiliary and self.steps[o.name] < steps]
+        """The optimizers that are alive, and have stepped fewer times than this.
+
+        A line whose optimizers die without a step makes templates, as for the inner loop of meta-learning.
+        """
+        behind = [o for o in self.optimizers if not o.auxiliary and self.steps[o.name] < steps]
+        templates = {o.created for o in behind if not o.alive and not self.steps[o.name]} - {None}
+        return [o for o in behind if o.alive and o.created not in templates]
 
     def _add(self, call: Call, kind: object) -> None:
         self.recent.append(call)

@@ -32,6 +32,8 @@ def unreached(result: Result) -> Iterator[list[str]]:
 
 def _reason(why: Why, count: int, result: Result) -> str:
     it, needs, comes = ("it", "needs", "comes") if count == 1 else ("they", "need", "come")
+    if why.has_namesake:
+        return f"as no call of {why.function} got there"
     if why.obstacle is Obstacle.UNCALLED:
         return f"as nothing that ran called {why.function}"
     if why.obstacle is Obstacle.CONDITION:

@@ -115,8 +115,9 @@ class Project:
 
     def callees(self, call: ast.Call) -> list[ast.FunctionDef]:
         """The user's functions that a call may reach. A variable that is called may hold a module."""
-        if (name := last_name(call.func)) in self.functions:
-            return self.functions[name]
+        for name in (last_name(call.func), self.origin(call.func).rpartition(".")[2]):  # the second, behind an `as`
+            if name in self.functions:
+                return self.functions[name]
         if self.variable(call.func) in self.assigned:
             return [*self.functions.get("forward", ()), *self.functions.get("__call__", ())]
         return []

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from graphcheck.source import files
 from graphcheck.source.project import Binding, Identifier, Project, last_name, own_nodes
+from graphcheck.source.syntax import is_method
 from graphcheck.trace import Span
 
 _OPTIMIZER_PACKAGE = "torch.optim."
@@ -118,7 +119,8 @@ class TrainingCalls:
         found: dict[ast.AST | None, list[ast.Call]] = {}
         for call in self.project.all(ast.Call):
             for function in self.project.callees(call) if not self._is_a_librarys(call) else ():
-                found.setdefault(function, []).append(call)
+                if self._can_call(call, function):
+                    found.setdefault(function, []).append(call)
         return found
 
     def _is_a_librarys(self, call: ast.Call) -> bool:
@@ -126,6 +128,18 @@ class TrainingCalls:
         if not isinstance(call.func, ast.Attribute) or self.project.origin(call.func):
             return False
         return not any(isinstance(self.project.parents[each], ast.ClassDef) for each in self.project.callees(call))
+
+    def _can_call(self, call: ast.Call, function: ast.FunctionDef) -> bool:
+        """`scheduler.step()` is no call of a `step` that needs an argument."""
+        if (
+            not isinstance(call.func, ast.Attribute)
+            or call.func.attr != function.name
+            or self.project.origin(call.func)
+        ):
+            return True
+        parent = self.project.parents[function]
+        needed = len(function.args.args) - len(function.args.defaults) - is_method(function, parent)
+        return bool(needed <= 0 or call.args or call.keywords or function.decorator_list)
 
     def _with_callers(self, calls: set[ast.Call]) -> set[ast.Call]:
         new = calls
@@ -188,8 +202,9 @@ class TrainingCalls:
     def _used_as_optimizers(self) -> Iterator[Identifier]:
         # With a `step` of the user's own about, what has `zero_grad` may be a model or a hand-written descent.
         marks = ("param_groups",) if self._defines_method("step") else ("param_groups", "zero_grad")
+        modules = {self.project.variable(call.func) for call in self.project.all(ast.Call)}
         for node in self.project.all(ast.Attribute):
-            if node.attr in marks and (variable := self.project.variable(node.value)):
+            if node.attr in marks and (variable := self.project.variable(node.value)) and variable not in modules:
                 yield variable
 
     def _is_optimizer(self, node: ast.expr, known: set[Identifier]) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 from enum import Enum, auto
+from pathlib import Path
 from typing import NamedTuple
 
 from graphcheck.source.project import last_name
@@ -43,6 +44,7 @@ class Why(NamedTuple):
     obstacle: Obstacle
     conditions: tuple[Condition, ...] = ()  # outermost first; at least one of them was never met
     function: str = ""  # that was never called
+    has_namesake: bool = False  # which has trained, so that the run cannot tell whether this one was called too
 
 
 class Coverage:
@@ -58,7 +60,7 @@ class Coverage:
             for node in self._project.enclosing(frame):
                 self._runs[node] = max(count, self._runs.get(node, 0))
 
-    def ran(self, node: ast.AST) -> bool:
+    def ran(self, node: ast.AST | None) -> bool:
         return node in self._runs
 
     def runs(self, node: ast.AST) -> int:
@@ -85,10 +87,23 @@ class Coverage:
             outer = known[0] if known else None
         conditions = (*(outer.conditions if outer else ()), *reversed(list(self._conditions(call))))
         if outer is None and (not conditions or not self._may_be_called(function)):
-            return Why(Obstacle.UNCALLED, function=getattr(function, "name", "a lambda"))
+            return self._uncalled(function)
         if conditions:
             return Why(Obstacle.CONDITION, conditions)
         return None if self._was_passed(call) else outer
+
+    def _uncalled(self, function: ast.AST | None) -> Why:
+        if not isinstance(function, ast.FunctionDef):
+            return Why(Obstacle.UNCALLED, function="a lambda")
+        namesakes = self._project.functions[function.name]
+        owners = (o for o in self._project.ancestors(function) if isinstance(o, ast.ClassDef | ast.FunctionDef))
+        module = Path(self._project.span(function).file).stem if namesakes[1:] else ""
+        owner = next((each.name for each in owners), module)
+        name = f"{owner}.{function.name}" if owner else function.name
+        return Why(Obstacle.UNCALLED, function=name, has_namesake=any(map(self.ran, namesakes)))
+
+    def _went_to_namesake(self, call: ast.Call) -> bool:
+        return self.ran(call) and any(map(self.ran, self._project.callees(call)))
 
     def _may_be_called(self, function: ast.AST | None) -> bool:
         """By a caller that ran for all we can tell, or by a library that knows the class."""
@@ -97,8 +112,9 @@ class Coverage:
             self._callable[function] = False  # for a caller that only this function calls
             callers = self.calls.callers(function)
             is_method = isinstance(owner, ast.ClassDef) and bool(owner.bases)
+            own = (caller for caller in callers if self.ran(function) or not self._went_to_namesake(caller))
             self._callable[function] = (
-                any(self.why(caller, _DEEPEST_CALLER) is None for caller in callers) if callers else is_method
+                any(self.why(each, _DEEPEST_CALLER) is None for each in own) if callers else is_method
             )
         return self._callable[function]
 

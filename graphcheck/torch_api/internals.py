@@ -243,6 +243,13 @@ def slot_names(node: Any) -> list[str]:
     return [name.removeprefix("_raw_saved_") for name in dir(node) if name.startswith("_raw_saved_")]
 
 
+def ignores_running_statistics(node: Any) -> bool:
+    """Batch norm does in training mode, and so does the node of its second derivative. cuDNN's has no other mode."""
+    name = node.name()
+    in_training = getattr(node, "_saved_training", getattr(node, "_saved_train", "BackwardBackward" in name))
+    return "BatchNorm" in name and bool(in_training)
+
+
 def unpack_slot(node: Any, slot: str) -> Any:
     return node.saved_tensors if slot == "tensors" and is_custom(node) else getattr(node, f"_saved_{slot}")
 

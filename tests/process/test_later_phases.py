@@ -211,6 +211,14 @@ REACHABLE = {
         train(False)
         train(True)
     """,
+    "behind two periods, one within the other": """
+        for step in range(200_000):
+            update(False)
+            if (step + 1) % 5 == 0:
+                update(False)
+            if (step + 1) % 1000 == 0 and step > 100_000:  # gate
+                update(True)
+    """,
     "a list of stages": """
         for stage in ["pixel", "style", "texture", "critic"]:
             for step in range(10_000):  # gate
@@ -667,3 +675,21 @@ def test_the_trainer_of_transformers(condition, options, is_reachable, project):
     observed, _ = toured(project(TRAINER.replace("CONDITION", condition).replace("OPTIONS", options)))
     assert observed.rules == ["inplace-overwrite"] * is_reachable, observed.text
     assert not observed.result.remarks, observed.text
+
+
+def test_a_stage_that_is_imported_under_another_name_is_reached(project):
+    project("def second(update):\n    for _ in range(100): update(True)", "stages.py", prelude="")
+    source = "from stages import second as finish\nfor _ in range(5000): update(False)\nfinish(update)"
+    run, _ = toured(project(source, prelude=GAN))
+    assert "step-before-backward" in run.rules
+
+
+def test_an_inner_loop_of_one_pass_does_not_keep_the_tour_going(project):
+    source = """
+        for epoch in range(5):
+            for _ in range(500):
+                for _ in range(int("1")):
+                    update(False)
+    """
+    run, _ = toured(project(source, prelude=GAN))
+    assert run.result.tour.is_complete

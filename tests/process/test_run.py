@@ -12,7 +12,6 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.forking import command_in_forks
 from tests.support import PRELUDE, command
 
 MODEL = "model = nn.Linear(2, 1); opt = torch.optim.SGD(model.parameters(), lr=0.1)\n"
@@ -280,12 +279,7 @@ def test_a_warning_from_before_torch_and_a_signal_without_a_name(project, graphc
     assert "the script was killed by signal 35" in ran.err
 
 
-def test_a_call_in_a_case_that_was_not_taken_is_named_with_its_pattern(project):
-    path = project("""
-        loss, mode = nn.Linear(2, 1)(torch.ones(2)).sum(), "plain"
-        loss.backward(retain_graph=True)
-        match mode:
-            case "gan":
-                loss.backward()
-    """)
-    assert "needs `mode` to reach `case 'gan'`" in command_in_forks(path, "run").err
+def test_a_package_that_is_missing_is_not_put_down_to_protection(project, graphcheck_run, tmp_path):
+    project(f"import os; os.makedirs('{tmp_path}/cache'); import not_installed", prelude="")
+    ran = graphcheck_run("train.py")
+    assert "No module named 'not_installed'" in ran.err and "--writable" not in ran.err

@@ -202,3 +202,24 @@ def test_the_report_on_the_vaegan(project):
         "   = note: moving the step alone would add the gradient of enc_loss to G.decoder",
     ]
     assert observed.text.endswith("1 error; the script finished (opt_dis 4 steps, opt_dec 4, opt_enc 4)")
+
+
+REPLAYED = """
+    policy = nn.Sequential(nn.Linear(2, 8), nn.Tanh(), nn.Linear(8, 1))
+    optimizer = torch.optim.SGD(policy.parameters(), lr=0.1)
+    {}
+    for t in range(len(scores)):
+        optimizer.zero_grad()
+        scores[t].sum().backward(retain_graph=True)
+        optimizer.step()
+"""
+
+
+def test_a_rollout_is_not_moved_into_the_loop_that_goes_through_it(check):
+    run = check(REPLAYED.format("scores = []\n    for _ in range(3): scores.append(policy(torch.randn(1, 2)))"))
+    assert not run.only("step-before-backward").has_diff
+
+
+def test_a_forward_that_the_head_of_the_loop_reads_is_copied_and_not_moved(check):
+    diff = check(REPLAYED.format("scores = policy(torch.ones(3, 2))")).only("step-before-backward").fixes[0].diff
+    assert [line for line in diff.splitlines()[2:] if line[0] in "+-"] == ["+    scores = policy(torch.ones(3, 2))"]

@@ -201,3 +201,17 @@ def test_the_summary_counts_the_blocks_that_are_printed(run):
     assert len(observed.findings) == 2
     assert observed.text.count("error[") == 1
     assert summary.headline(observed.result).startswith("1 error")
+
+
+def test_a_metric_that_shares_a_term_with_the_loss_is_no_unused_total(check):
+    run = check("""
+        net = nn.Linear(4, 4)
+        optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+        for real, fake in torch.randn(4, 2, 8, 4):
+            real_error, fake_error = (net(real) - real).abs().mean(), (net(fake) - fake).square().mean()
+            convergence = real_error + (real_error - fake_error).abs()
+            optimizer.zero_grad()
+            (real_error - 0.5 * fake_error).backward()
+            optimizer.step()
+    """)
+    assert run.error is None and not run.findings, run.text

@@ -206,3 +206,13 @@ class TestAutocast:
     @pytest.mark.parametrize("harmless", [{"cache": False}, {"lr": 0.0}, {"model": "nn.LayerNorm(4)"}])
     def test_no_old_cast_is_used(self, check, harmless):
         self.run(check, **harmless).assert_clean()
+
+
+@pytest.mark.parametrize(("mode", "rules"), [("train", []), ("eval", ["inplace-overwrite"])])
+def test_a_second_derivative_needs_the_running_statistics_only_in_eval_mode(check, mode, rules):
+    run = check(f"""
+        net = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 1)).{mode}()
+        inner = torch.autograd.grad(net(torch.randn(16, 4)).square().mean(), net[0].weight, create_graph=True)
+        (net.train()(torch.randn(16, 4)).square().mean() + inner[0].square().sum()).backward()
+    """)
+    assert run.error is None and sorted(set(run.rules)) == rules

@@ -38,7 +38,7 @@ def propose(program: Program, conflicts: Sequence[Conflict]) -> Iterator[Edit]:
     for (file, place), own in sorted(by_place.items(), key=lambda item: item[0][1].lineno):
         earlier = _statements_before(file, place)
         chosen = _stale_statements(program, file, place, earlier, own)
-        unused = _unused(file, earlier, chosen) - seen
+        unused = _unused(file, earlier, chosen, _read_by_loops(file, place, chosen)) - seen
         seen.update(chosen)
         gone.setdefault(file, set()).update(unused)
         indent = layout.indent_of(file, place)
@@ -114,7 +114,16 @@ def _stale_statements(
     return [statement for statement in earlier if statement in chosen]
 
 
-def _unused(file: File, earlier: list[ast.stmt], chosen: list[ast.stmt]) -> set[ast.stmt]:
+def _read_by_loops(file: File, place: ast.stmt, chosen: list[ast.stmt]) -> set[str]:
+    """By the heads of those around the new place. One that goes through a collected rollout cannot collect it anew."""
+    loops = (outer for outer in file.statements_around(place)[1:] if isinstance(outer, ast.For | ast.While))
+    names = set().union(*(dataflow.reads(loop.iter if isinstance(loop, ast.For) else loop.test) for loop in loops))
+    if any(isinstance(each, ast.For | ast.While) and dataflow.writes(each) & names for each in chosen):
+        raise NotApplicable
+    return names
+
+
+def _unused(file: File, earlier: list[ast.stmt], chosen: list[ast.stmt], needed: set[str]) -> set[ast.stmt]:
     """Those whose first result nothing needs, so that they can move instead of being copied."""
     unused: set[ast.stmt] = set()
     for statement in reversed(chosen):
@@ -122,6 +131,6 @@ def _unused(file: File, earlier: list[ast.stmt], chosen: list[ast.stmt]) -> set[
         tests = [o.test for other in staying for o in file.statements_around(other) if isinstance(o, ast.If)]
         names = dataflow.writes(statement)
         is_local = bool(names) and not any("." in name for name in names)  # any method may read an attribute
-        if is_local and not names & dataflow.inherited(staying).union(*map(dataflow.reads, tests)):
+        if is_local and not names & dataflow.inherited(staying).union(needed, *map(dataflow.reads, tests)):
             unused.add(statement)
     return unused

@@ -101,6 +101,8 @@ class Saves:
                     self._context.note_stale(save, node, raises=False)
 
     def _is_needed(self, node: Any, save: Save) -> bool:
+        if internals.ignores_running_statistics(node) and self._slot_of(node, save).startswith("running_"):
+            return False
         slots = nodes.needed_for().get(node.name())
         needed_for = slots.get(self._slot_of(node, save)) if slots else None
         return needed_for is None or any(internals.will_execute(node.next_functions[i][0]) for i in needed_for)

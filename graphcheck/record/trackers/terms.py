@@ -218,7 +218,8 @@ class LossTerms:
             # Several measures of one prediction are alternatives, of which one is trained and the others logged.
             used = {summand.inputs for summand in summands if summand.mark in marks}
             others = [each.term for each in summands if each.mark not in self._trained and each.inputs not in used]
-            yield LooseLoss(site, self._tensors.leaves(parameters), tuple(others) if used else ())
+            is_part = used and marks <= {summand.mark for summand in summands}
+            yield LooseLoss(site, self._tensors.leaves(parameters), tuple(others) if is_part else ())
 
 
 def _levels(term: Operand, call: Site, known: _Levels) -> list[Level]:

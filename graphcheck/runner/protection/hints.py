@@ -15,6 +15,7 @@ from graphcheck.source import files
 # Native libraries have no common exception, but they pass on the C library's words. The last is for a file of another
 # user or group, which a private mount cannot copy.
 _REFUSALS = tuple(map(os.strerror, (errno.EACCES, errno.EXDEV, errno.EOVERFLOW)))
+_MISSING_MODULE = re.compile(r"ModuleNotFoundError: No module named '(.*?)'")
 _WORD = re.compile(r"""'([^'\n]+)'|"([^"\n]+)"|([^\s'"<>|;&=(),]+)""")
 
 
@@ -36,8 +37,10 @@ def for_crash(protection: Protection, message: str, directory: str) -> str | Non
         return _advice(f"`{failed[-1].line}` failed, as its writes were blocked", [_folder_for(missing, protection)])
     if hint := for_commands(protection):
         return hint
-    if protection.python_only:
-        folders = [_folder_for(Path(path), protection) for path in protection.python_only]
+    module = _MISSING_MODULE.match(message)
+    suspects = [path for path in map(Path, protection.python_only) if not module or path.stem in module[1].split(".")]
+    if suspects:
+        folders = [_folder_for(path, protection) for path in suspects]
         return _advice("commands, native libraries and `import` do not see what was held back", folders, sure=False)
     if was_refused or (protection.landlock and not message):
         return "if a blocked write caused this, allow it with --writable and the folder that the error above names"

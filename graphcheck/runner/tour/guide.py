@@ -133,8 +133,9 @@ class Guide:
         running = self.running
         loop.begin(length, self._progress)
         running.append(loop)
-        if self.rounds and not loop.rounds and loop.has_steps:
+        if self.rounds and not loop.was_entered and loop.has_steps:
             self._no_end_before = max(self._no_end_before, self.rounds + ROUNDS_FOR_RULES)
+        loop.was_entered = True
         try:
             yield
         finally:

@@ -24,6 +24,7 @@ class Loop:
     has_steps: bool  # otherwise only backward calls
     has_sequel: bool  # more training is written after it
     is_outermost: bool
+    was_entered: bool = False
     has_ended: bool = False
     holds_long_loop: bool = False
     rounds: int = 0  # iterations that trained

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from graphcheck.runner.tour.gates import Gate
+from graphcheck.runner.tour.gates import Gate, Period
 from graphcheck.runner.tour.loops import Loop
 from graphcheck.source.gates import Purpose
 
@@ -46,9 +46,15 @@ def _ends_in_something_new(loop: Loop) -> bool:
 def _keys_in_demand(running: Sequence[Loop]) -> set[Gate]:
     """In `step % 100 == 0 and step > start`, the second gate cannot be looked at unless the first fires."""
     looks = ((gate, loop) for loop in running for gate, due in loop.next_looks() if due <= loop.iteration)
-    return {
-        key for gate, loop in looks if gate.is_wanted and not loop.gates[gate].is_stalled for key in gate.keys or ()
-    }
+    wanted = (gate for gate, loop in looks if gate.is_wanted and not loop.gates[gate].is_stalled)
+    return {key for gate in wanted for key in _rarest(gate.keys or set(), running[-1])}
+
+
+def _rarest(keys: set[Gate], loop: Loop) -> set[Gate]:
+    """They have to fire together, so of the periods in one loop it is enough to visit the longest."""
+    moving = (key for key in keys if isinstance(key, Period) and key in loop.gates and loop.gates[key].rate)
+    periods: dict[Gate, float] = {key: key.modulus / abs(loop.gates[key].rate) for key in moving}
+    return {key for key in keys if key not in periods or periods[key] == max(periods.values())}
 
 
 def _stops(loop: Loop, keys: set[Gate], upcoming: int) -> list[Waypoint]:
