@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 @click.option("--allow-changed", is_flag=True, help="With --apply, also write a repair that changes the computation.")
 @click.option("--pick", type=click.IntRange(1, 2), default=1, metavar="N", help="Which of two repairs.  [default: 1]")
 def fix(applies: bool, allow_changed: bool, pick: int, **options: Any) -> None:
-    """Find a repair for what `run` reports, and prove by running it that the gradients are right.
+    """Find a repair for what `run` reports, and prove its gradients.
 
     Nothing is written without --apply. The exit status is 0 if nothing is left to fix, 1 if something is, and 2 if
     the script could not be checked.
@@ -64,7 +64,7 @@ def fix(applies: bool, allow_changed: bool, pick: int, **options: Any) -> None:
     request.write_files(result, repair=described | {"applied": False})
     if left := list(repair_report.left(proof)):
         terminal.write(left, sys.stderr)
-    if refusal := _refusal(proof, verdict, applies, allow_changed):
+    if refusal := _refusal(proof, exact, applies, allow_changed):
         other = "; add --pick 2 for the second" if has_second and pick == 1 else ""
         terminal.write([terminal.line((f"nothing was written: {refusal}{other}", "bold"))], sys.stderr)
         sys.exit(result.status)
@@ -73,13 +73,15 @@ def fix(applies: bool, allow_changed: bool, pick: int, **options: Any) -> None:
     sys.exit(status)
 
 
-def _refusal(proof: Proof, verdict: str, applies: bool, allow_changed: bool) -> str | None:
+def _refusal(proof: Proof, exact: list[Proof], applies: bool, allow_changed: bool) -> str | None:
     from graphcheck import phrases
     from graphcheck.fixes.apply import packages_in
 
     if packages := packages_in(proof.candidate.sources):
         return f"the fault is in {phrases.listed(packages)}, which is installed; send the diff to its maintainers"
-    if verdict == "changed" and not (applies and allow_changed):
+    if proof not in exact and not (applies and allow_changed):
+        if exact:
+            return "--apply writes the exact repairs; those that change what is computed take --allow-changed too"
         return "this repair changes what is computed, so it takes --apply --allow-changed"
     return None if applies else "--apply writes this repair"
 

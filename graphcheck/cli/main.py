@@ -41,7 +41,7 @@ class _Group(click.Group):
 @click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(package_name="torch-graphcheck")
 def main() -> None:
-    """Find which step or write breaks which backward in a PyTorch script."""
+    """Find why a backward fails, or why a network does not learn, in a PyTorch script."""
 
 
 main.add_command(run)

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 @real_run_command
 def monitor(**options: Any) -> None:
-    """Really run a script, to its end, and check a few of its steps now and then.
+    """Really run a script, and check a few steps now and then.
 
     Options come before the script. Each finding is printed when it is seen. The exit status is the script's own.
     """

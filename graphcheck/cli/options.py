@@ -59,7 +59,7 @@ _DETAIL = (
     click.option("--html", type=_FILE, metavar="FILE", help="Write one page with findings, pictures and the map."),
     click.option("-v", "--verbose", is_flag=True, help="Show the gradient map: which loss term trains which module."),
     click.option("--baseline", type=_FILE, metavar="FILE", help="Compare with this map, and accept its findings."),
-    click.option("--update-baseline", is_flag=True, help="Write that file from this run."),
+    click.option("--update-baseline", is_flag=True, help="Write that file from this run. Only for `run`."),
 )
 
 

@@ -13,7 +13,7 @@ from graphcheck.cli.options import dry_run_command
 @dry_run_command
 @click.option("--no-weights", is_flag=True, help="Allocate no weights: check a model that does not fit.")
 def run(**options: Any) -> None:
-    """Dry-run a script, and report what is wrong with its graphs and gradients.
+    """Dry-run a script, and report its faults of graphs and gradients.
 
     Options come before the script. The exit status is 1 for an error or a warning, otherwise 2 if the script could
     not be checked, otherwise 0.

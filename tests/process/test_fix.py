@@ -205,3 +205,16 @@ def test_a_finding_that_the_baseline_accepts_is_neither_new_nor_repaired(project
     ran = command_in_forks(project(source.format("")), "fix", "--baseline", "base.toml")
 
     assert re.findall(r"^\+ +(.*)", ran.json["repair"]["diff"], re.MULTILINE) == ["opt_b.zero_grad()"], ran.err
+
+
+def test_with_an_exact_repair_and_a_changed_one_plain_apply_is_offered(project):
+    path = project("""
+        net = nn.Linear(3, 3)
+        opt = torch.optim.SGD(net.parameters(), 0.1)
+        for x in torch.randn(3, 2, 3):
+            h = net(x).tanh()
+            h += x
+            h.square().mean().backward()
+            opt.step()
+    """)
+    assert "nothing was written: --apply writes the exact repairs" in command_in_forks(path, "fix").err

@@ -167,3 +167,9 @@ def test_real_files_never_get_empty_checkpoints(project, graphcheck_run):
     project("print('ran')")
     ran = graphcheck_run("--no-weights", "--allow-writes", "train.py")
     assert (ran.status, ran.out) == (2, "") and "empty checkpoints" in ran.err
+
+
+def test_versions_are_those_of_an_ordinary_run(project):
+    path = project(LOOP.format("out.sum().backward(retain_graph=True); optimizer.step()"))
+    without, ordinary = (ran.json["findings"][0]["tensors"] for ran in (run(path), command_in_forks(path, "run")))
+    assert without == ordinary

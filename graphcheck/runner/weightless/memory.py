@@ -67,7 +67,8 @@ def hollow(outline: Outline, *, is_zero: bool = False, truth: bool | None = None
     with internals.without_torch_function(), internals.without_torch_dispatch():
         storage = _arena.storage(Region(0, *outline).bytes.stop or outline.dtype.itemsize)
         unknown.STORAGES[storage] = Unknown(is_hollow=True, is_zero=is_zero, truth=truth)
-        return torch.empty(0, dtype=outline.dtype, device="cpu").set_(storage, 0, outline.shape, outline.stride)
+        tensor = torch.empty(0, dtype=outline.dtype, device="cpu").set_(storage, 0, outline.shape, outline.stride)
+        return tensor.data  # with a version of 0 again, as a new tensor has
 
 
 def is_hollow(tensor: torch.Tensor) -> bool:
