@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks import patterns
+from graphcheck.record.state.saved_index import MAX_ALIVE
 
 HERE = Path(__file__).parent
 FORUM = HERE.parent / "fixtures/forum"
@@ -50,10 +51,14 @@ def growth(rounds):
 
 
 def refusal():
-    start = time.perf_counter()
-    done = subprocess.run([*GRAPHCHECK, "run", patterns.__file__, "endless_graph", "0"], capture_output=True, text=True)
+    start = time.time()
+    command = [*GRAPHCHECK, "run", patterns.__file__, "endless_graph", str(MAX_ALIVE)]
+    done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 2 and "the limit" in done.stderr, done.stderr
-    print(f"\na graph that grows without end is refused after {time.perf_counter() - start:.1f} s")
+    reached = float(done.stdout)
+    print(
+        f"\nan endless graph: at the limit after {reached - start:.0f} s, refused {time.time() - reached:.0f} s later"
+    )
 
 
 def long_run(steps):

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from itertools import count
 
 import torch
 from torch import nn
@@ -82,12 +83,14 @@ def many_learners(size):
             optimizer.step()
 
 
-def endless_graph(_):
-    """It heads past the limit on saved tensors."""
+def endless_graph(limit):
+    """It heads past the limit on saved tensors, and prints the time at which it gets there."""
     cell = nn.Linear(4, 4)
     state = torch.ones(1, 4)
-    while True:
+    for step in count():
         state = cell(state).tanh()
+        if step == limit // 3:
+            print(time.time(), flush=True)
 
 
 SIZES = {

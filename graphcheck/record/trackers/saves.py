@@ -19,6 +19,7 @@ from graphcheck.record.state.saved_index import SavedTensorIndex
 from graphcheck.record.state.saves import SHARD_STEPPED, Save
 from graphcheck.record.state.sink import Sink
 from graphcheck.record.trackers.shared_memory import SharedMemory
+from graphcheck.source import files
 from graphcheck.torch_api import internals, op_names
 from graphcheck.torch_api.internals import version_of
 from graphcheck.trace import Fault, Holding
@@ -68,7 +69,8 @@ class Saves:
         if not self._index.add(save):
             self._context.active = False
             reason = f"more than {saved_index.MAX_ALIVE:,} saved tensors are alive at once, which is the limit"
-            self._sink.emit(Fault(reason, is_limit=True))
+            place = files.place(self._context.site_of(save.op.stack).span)
+            self._sink.emit(Fault(f"{reason}; the graph was still growing at {place}", is_limit=True))
         # In training mode such an op updates its running statistics, and its backward does not read them.
         if targets and save.op.name in op_names.UPDATE_STATISTICS:
             save.is_unneeded = any(tensor is target for target in targets)
