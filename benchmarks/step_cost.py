@@ -1,6 +1,7 @@
 """What a watched step costs, over a plain one. The variants take turns in one process, so that drift cancels out."""
 
 import argparse
+import gc
 import random
 import statistics
 import time
@@ -15,13 +16,12 @@ from benchmarks.workloads import WORKLOADS
 from graphcheck.check import Check
 from graphcheck.runner import cpu_fallback
 
-FIRST_STEPS = 3  # these look for names and walk the graph, which later ones do not
+FIRST_STEPS = 9  # these look for names, walk the graph and take checksums, which later ones do not
 LOOPS = {  # the workload, its size, and the steps that are timed in a turn
     "mlp": ("mlp", 0, 40),
-    "gru": ("gru", 50, 5),
-    "gru, 10 times the graph": ("gru", 500, 1),
-    "convgan": ("convgan", 0, 3),
-    "transformer": ("transformer", 0, 3),
+    "gru": ("gru", 50, 10),
+    "convgan": ("convgan", 0, 6),
+    "transformer": ("transformer", 0, 4),
 }
 
 
@@ -70,6 +70,7 @@ def device_clock():
 
 def turn(variant, step, steps, clock):
     """The mean time of a step."""
+    gc.collect()  # no variant pays for the garbage of another
     with VARIANTS[variant]():
         for _ in range(FIRST_STEPS):
             step()
@@ -86,7 +87,7 @@ def with_quartiles(ratios):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--loop", action="append", choices=LOOPS)
     parser.add_argument("--variant", action="append", choices=list(VARIANTS)[1:])
