@@ -189,7 +189,7 @@ def test_a_transformer_keeps_its_fast_path_and_can_be_scripted():
 def test_past_its_limit_it_gives_up_with_a_message_and_the_program_goes_on(monkeypatch):
     monkeypatch.setattr(saved_index, "MAX_ALIVE", 100)
     x = y = torch.ones((), requires_grad=True)
-    with pytest.raises(graphcheck.GraphcheckError, match="more than 100 saved .*test_watch.py"), graphcheck.watch():
+    with pytest.raises(graphcheck.GraphcheckError, match=r"more than 100 saved.*test_watch\.py"), graphcheck.watch():
         for _ in range(200):
             y = y.sin()
         y.backward()
