@@ -60,7 +60,7 @@ class Coverage:
             for node in self._project.enclosing(frame):
                 self._runs[node] = max(count, self._runs.get(node, 0))
 
-    def ran(self, node: ast.AST | None) -> bool:
+    def ran(self, node: ast.AST) -> bool:
         return node in self._runs
 
     def runs(self, node: ast.AST) -> int:
@@ -112,7 +112,7 @@ class Coverage:
             self._callable[function] = False  # for a caller that only this function calls
             callers = self.calls.callers(function)
             is_method = isinstance(owner, ast.ClassDef) and bool(owner.bases)
-            own = (caller for caller in callers if self.ran(function) or not self._went_to_namesake(caller))
+            own = (caller for caller in callers if not self._went_to_namesake(caller))
             self._callable[function] = (
                 any(self.why(each, _DEEPEST_CALLER) is None for each in own) if callers else is_method
             )

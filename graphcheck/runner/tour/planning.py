@@ -54,7 +54,8 @@ def _rarest(keys: set[Gate], loop: Loop) -> set[Gate]:
     """They have to fire together, so of the periods in one loop it is enough to visit the longest."""
     moving = (key for key in keys if isinstance(key, Period) and key in loop.gates and loop.gates[key].rate)
     periods: dict[Gate, float] = {key: key.modulus / abs(loop.gates[key].rate) for key in moving}
-    return {key for key in keys if key not in periods or periods[key] == max(periods.values())}
+    longest = max(periods.values(), default=0)
+    return keys - {key for key, period in periods.items() if period < longest}
 
 
 def _stops(loop: Loop, keys: set[Gate], upcoming: int) -> list[Waypoint]:
