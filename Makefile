@@ -47,7 +47,7 @@ test-gpu:
 	$(PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'this torch sees no CUDA device')"
 	$(PYTHON) -m pip install -q -e . pytest numpy
 	$(PYTHON) -m pytest -q -rs tests/process/test_cuda.py; status=$$?; \
-	$(PYTHON) -m benchmarks.step_cost --device cuda --rounds 5 && exit $$status
+	$(PYTHON) -m benchmarks.step_cost --device cuda --rounds 2 && exit $$status
 
 # Needs Debian's wine and wine64.
 test-windows:

@@ -1,7 +1,7 @@
 """What a watched step costs, over a plain one. The variants take turns in one process, so that drift cancels out."""
 
 import argparse
-import gc
+import math
 import random
 import statistics
 import time
@@ -16,13 +16,7 @@ from benchmarks.workloads import WORKLOADS
 from graphcheck.check import Check
 from graphcheck.runner import cpu_fallback
 
-FIRST_STEPS = 9  # these look for names, walk the graph and take checksums, which later ones do not
-LOOPS = {  # the workload, its size, and the steps that are timed in a turn
-    "mlp": ("mlp", 0, 40),
-    "gru": ("gru", 50, 10),
-    "convgan": ("convgan", 0, 6),
-    "transformer": ("transformer", 0, 4),
-}
+LOOPS = {"mlp": (0, 100), "gru": (50, 20), "convgan": (0, 12), "transformer": (0, 8)}  # the size, and steps in a turn
 
 
 class EmptyMode(TorchFunctionMode):
@@ -68,26 +62,34 @@ def device_clock():
     return time.perf_counter()
 
 
-def turn(variant, step, steps, clock):
-    """The mean time of a step."""
-    gc.collect()  # no variant pays for the garbage of another
+def fastest_step(variant, step, steps, clock):
+    """Whatever else the machine does can only add to a time, and on a shared core it often doubles it."""
+    times = []
     with VARIANTS[variant]():
-        for _ in range(FIRST_STEPS):
-            step()
-        start = clock()
         for _ in range(steps):
+            start = clock()
             step()
-        return (clock() - start) / steps
+            times.append(clock() - start)
+    return min(times)
 
 
-def with_quartiles(ratios):
-    low, median, high = statistics.quantiles(ratios)
-    return f"{median:.2f} ({low:.2f} to {high:.2f})"
+def series(variants, rounds, *turn):
+    """The fastest step of each variant, over several rounds in random order."""
+    best = dict.fromkeys(variants, math.inf)
+    for _ in range(rounds):
+        for variant in random.sample(variants, len(variants)):
+            best[variant] = min(best[variant], fastest_step(variant, *turn))
+    return best
+
+
+def with_range(ratios):
+    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--series", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=8)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--loop", action="append", choices=LOOPS)
     parser.add_argument("--variant", action="append", choices=list(VARIANTS)[1:])
@@ -96,7 +98,7 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     torch.manual_seed(0)
     random.seed(0)
-    clock = time.process_time
+    clock = time.perf_counter
     if options.device != "cpu":
         torch.set_default_device(options.device)
         clock = device_clock
@@ -104,10 +106,9 @@ if __name__ == "__main__":
     row("loop", "plain, ms a step", *others)
     row(*["---"] * (2 + len(others)))
     for name in options.loop or LOOPS:
-        workload, size, steps = LOOPS[name]
-        step = WORKLOADS[workload](size)
-        orders = (random.sample(["plain", *others], len(others) + 1) for _ in range(options.rounds))
-        rounds = [{variant: turn(variant, step, steps, clock) for variant in order} for order in orders]
-        plain = statistics.median(times["plain"] for times in rounds)
-        ratios = ([times[variant] / times["plain"] for times in rounds] for variant in others)
-        row(name, f"{plain * 1000:.2f}", *map(with_quartiles, ratios))
+        size, steps = LOOPS[name]
+        step = WORKLOADS[name](size)
+        results = [series(["plain", *others], options.rounds, step, steps, clock) for _ in range(options.series)]
+        plain = statistics.median(best["plain"] for best in results)
+        ratios = ([best[variant] / best["plain"] for best in results] for variant in others)
+        row(name, f"{plain * 1000:.2f}", *map(with_range, ratios))
