@@ -675,6 +675,13 @@ class Remark:
 
 
 @dataclass(frozen=True)
+class LargeGraph:
+    """The saved tensors are on their way to the limit. It is for a user who waits, and no part of the result."""
+
+    text: str
+
+
+@dataclass(frozen=True)
 class Fault:
     """The recorder may have missed something, so the run cannot be called clean."""
 
@@ -712,5 +719,6 @@ Event: TypeAlias = (
     | GrowthCount
     | Refusal
     | Remark
+    | LargeGraph
     | Fault
 )

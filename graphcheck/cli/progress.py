@@ -19,8 +19,12 @@ class Heartbeat:
         self._is_touring = is_touring
         self._due = 8.0
         self._trains_for_long = trains_for_long
+        self._said: set[bytes] = set()
 
     def __call__(self, seconds: float, channel: Channel) -> None:
+        for news in set(channel.received("large-graph")) - self._said:
+            self._said.add(news)
+            _say_below(news.decode())
         if seconds >= self._due:
             self._due += min(self._due, 60)
             if self._is_touring:

@@ -33,6 +33,7 @@ from graphcheck.trace import (
     IdleFlag,
     InnerCall,
     Jump,
+    LargeGraph,
     NewOptimizer,
     OwnCollective,
     RollCall,
@@ -60,6 +61,7 @@ _PARTS = frozenset(
         GradientAccess,
         GrowthCount,
         InnerCall,
+        LargeGraph,
         UnoptimizedCheck,
         NewOptimizer,
         Clip,
@@ -127,6 +129,8 @@ class Observer:
     def _after_event(self, event: Event) -> None:
         if not self._is_training and type(event) is Backward:
             self._begin_training()
+        elif type(event) is LargeGraph:
+            self._channel.send("large-graph", event.text.encode(errors="replace"))
         can_stop = self._budget.can_stop(event)
         if type(event) in _PARTS:
             return

@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -35,6 +36,17 @@ def test_a_lagging_optimizer_is_waited_for_and_one_that_never_steps_is_named(pro
     ran = graphcheck_run("--steps", "2", "train.py")
     assert ran.json["steps"] == {"opt": 40, "late": 2}
     assert "never (0 steps) fell short" in ran.err
+
+
+def test_a_graph_that_heads_for_the_limit_is_pointed_out_on_its_way(project, graphcheck_run):
+    project("import time\nfrom graphcheck.record.state import saved_index\nsaved_index.MAX_ALIVE = 1000\n"
+            "y = torch.ones((), requires_grad=True)\n"
+            "for n in range(1, 9999):\n  y = y.sin()\n  if n in (150, 900): time.sleep(1)\n  print(n)\n")  # fmt: skip
+    ran = graphcheck_run("train.py")
+    said = re.findall(r"growing at train.py:\d+: (\d+) saved tensors, of at most 1,000", ran.err)
+    assert {102, 816} <= set(map(int, said)) <= {51, 102, 204, 408, 816}
+    assert ran.status == 2 and "more than 1,000 saved tensors" in ran.err
+    assert 1000 <= int(ran.out.split()[-1]) <= 1050
 
 
 def test_with_no_optimizer_backward_calls_are_counted(project, graphcheck_run):

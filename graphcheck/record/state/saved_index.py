@@ -24,18 +24,19 @@ class SavedTensorIndex:
         self._by_storage: dict[int, _References] = {}
         self._piles: dict[int, dict[object, Pile]] = {}
         self._prune_at = 1024
-        self._count_in = 0  # this many more saves cannot exceed the limit
+        self._count_in = 0  # saves until the next count
 
-    def add(self, save: Save) -> bool:
-        """False once there are too many."""
+    def add(self, save: Save) -> int:
+        """Now and then it counts the live saves, and gives their number. Otherwise 0."""
         self._unsorted.append(weakref.ref(save))
         self._count_in -= 1
         if self._count_in > 0:
-            return True
+            return 0
         self._unsorted = [reference for reference in self._unsorted if reference()]
-        room = MAX_ALIVE - len(self._unsorted) - sum(1 for _ in self._sorted())
-        self._count_in = min(max(room, MAX_ALIVE // 20), MAX_ALIVE - room + MAX_ALIVE // 20)
-        return room >= 0
+        alive = len(self._unsorted) + sum(1 for _ in self._sorted())
+        # When their number may have doubled or passed the limit, but not so often that counting would be the cost.
+        self._count_in = max(min(alive, MAX_ALIVE + 1 - alive), MAX_ALIVE // 20)
+        return alive
 
     def on(self, storage: torch.UntypedStorage) -> list[Save]:
         """The live saves that lie in a storage."""

@@ -22,7 +22,7 @@ from graphcheck.record.trackers.shared_memory import SharedMemory
 from graphcheck.source import files
 from graphcheck.torch_api import internals, op_names
 from graphcheck.torch_api.internals import version_of
-from graphcheck.trace import Fault, Holding
+from graphcheck.trace import Fault, Holding, LargeGraph
 
 __tracebackhide__ = True  # hides this file's frames from pytest's tracebacks
 
@@ -42,6 +42,7 @@ class Saves:
 
     def __post_init__(self) -> None:
         self.peeking: set[int] = set()  # the threads that are in `_slot_of`
+        self._pointed_out = 0
 
     def watch(self, tensor: torch.Tensor, op: Op, holding: Holding) -> Save:
         """A record for a tensor that reaches the backward by a way that PyTorch does not check."""
@@ -66,17 +67,28 @@ class Saves:
     def enlist(self, save: Save, tensor: torch.Tensor, targets: list[torch.Tensor] | None, is_data: bool) -> None:
         if not self._context.active:  # a thread can outlive the watch
             return
-        if not self._index.add(save):
-            self._context.active = False
-            reason = f"more than {saved_index.MAX_ALIVE:,} saved tensors are alive at once, which is the limit"
-            place = files.place(self._context.site_of(save.op.stack).span)
-            self._sink.emit(Fault(f"{reason}; the graph was still growing at {place}", is_limit=True))
+        if alive := self._index.add(save):
+            self._check_limit(alive, save)
         # In training mode such an op updates its running statistics, and its backward does not read them.
         if targets and save.op.name in op_names.UPDATE_STATISTICS:
             save.is_unneeded = any(tensor is target for target in targets)
         # Memory from outside torch comes in as data, or through a call that we have seen.
         if is_data or self._shared_memory.shares_any:
             self._shared_memory.guard_if_shared(save, tensor)
+
+    def _check_limit(self, alive: int, latest: Save) -> None:
+        """It takes minutes to get there, so a graph on its way is pointed out each time that it has doubled."""
+        limit = saved_index.MAX_ALIVE
+        if alive <= limit and alive < max(limit // 20, 2 * self._pointed_out):
+            return
+        self._pointed_out = alive
+        place = files.place(self._context.site_of(latest.op.stack).span)
+        if alive > limit:
+            self._context.active = False
+            reason = f"more than {limit:,} saved tensors are alive at once, which is the limit"
+            self._sink.emit(Fault(f"{reason}; the graph was still growing at {place}", is_limit=True))
+        else:
+            self._sink.emit(LargeGraph(f"a graph is growing at {place}: {alive:,} saved tensors, of at most {limit:,}"))
 
     def fail_version_check(self, save: Save, tensor: torch.Tensor) -> None:
         run = self._context.backward()
