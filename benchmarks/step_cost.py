@@ -17,6 +17,7 @@ from graphcheck.check import Check
 from graphcheck.runner import cpu_fallback
 
 LOOPS = {"mlp": (0, 100), "gru": (50, 20), "convgan": (0, 12), "transformer": (0, 8)}  # the size, and steps in a turn
+GOALS = {"mlp": 2.0, "gru": 2.0, "convgan": 1.15, "transformer": 1.15}  # for graphcheck over plain, on a CPU
 
 
 class EmptyMode(TorchFunctionMode):
@@ -92,7 +93,6 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=8)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--loop", action="append", choices=LOOPS)
-    parser.add_argument("--variant", action="append", choices=list(VARIANTS)[1:])
     options = parser.parse_args()
 
     torch.set_num_threads(1)
@@ -102,13 +102,16 @@ if __name__ == "__main__":
     if options.device != "cpu":
         torch.set_default_device(options.device)
         clock = device_clock
-    others = options.variant or list(VARIANTS)[1:]
-    row("loop", "plain, ms a step", *others)
-    row(*["---"] * (2 + len(others)))
+    others = list(VARIANTS)[1:]
+    row("loop", "plain, ms a step", *others, "goal", "graphcheck over the floor")
+    row(*["---"] * (4 + len(others)))
     for name in options.loop or LOOPS:
         size, steps = LOOPS[name]
         step = WORKLOADS[name](size)
-        results = [series(["plain", *others], options.rounds, step, steps, clock) for _ in range(options.series)]
+        results = [series(list(VARIANTS), options.rounds, step, steps, clock) for _ in range(options.series)]
         plain = statistics.median(best["plain"] for best in results)
         ratios = ([best[variant] / best["plain"] for best in results] for variant in others)
-        row(name, f"{plain * 1000:.2f}", *map(with_range, ratios))
+        is_met = statistics.median(best["graphcheck"] / best["plain"] for best in results) <= GOALS[name]
+        goal = f"{GOALS[name]:.2f}, {'met' if is_met else 'missed'}"
+        distance = with_range([best["graphcheck"] / best["floor"] for best in results])
+        row(name, f"{plain * 1000:.2f}", *map(with_range, ratios), goal, distance)
