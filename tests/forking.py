@@ -4,8 +4,10 @@ import atexit
 import json
 import os
 import runpy
+import signal
 import sys
 import tempfile
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
 from graphcheck.cli.main import main
@@ -21,7 +23,10 @@ class _Fork:
         self._status = None
         self.pid = os.fork()
         if not self.pid:
-            os._exit(_run(launch, channel))
+            signal.alarm(300)  # a fork inherits no alarm, and would keep the test waiting
+            # Another thread may have been printing, and here the lock of that stream is never released.
+            with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere), redirect_stderr(nowhere):
+                os._exit(_run(launch, channel))
 
     def poll(self, options=os.WNOHANG):
         if self._status is None and (ended := os.waitpid(self.pid, options))[0]:
