@@ -7,13 +7,13 @@ import runpy
 import signal
 import sys
 import tempfile
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 
 from graphcheck.cli.main import main
 from graphcheck.runner import child, process
 from graphcheck.runner.environment import DRY_RUN
-from tests.support import Ran, hide_tests, in_fork
+from tests.support import SECONDS_FOR_A_FORK, Ran, hide_tests, in_fork
 
 
 class _Fork:
@@ -23,9 +23,8 @@ class _Fork:
         self._status = None
         self.pid = os.fork()
         if not self.pid:
-            signal.alarm(300)  # a fork inherits no alarm, and would keep the test waiting
-            # Another thread may have been printing, and here the lock of that stream is never released.
-            with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere), redirect_stderr(nowhere):
+            signal.alarm(SECONDS_FOR_A_FORK)  # a fork inherits no alarm, and would keep the test waiting
+            with _silenced():
                 os._exit(_run(launch, channel))
 
     def poll(self, options=os.WNOHANG):
@@ -37,12 +36,19 @@ class _Fork:
         return self.poll(0)
 
 
+@contextmanager
+def _silenced():
+    """With new streams: another thread may have been printing, and in a fork its lock is never released."""
+    with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere), redirect_stderr(nowhere):
+        os.dup2(nowhere.fileno(), 1)
+        os.dup2(nowhere.fileno(), 2)
+        yield
+
+
 def _run(launch, channel):
     os.setsid()
     atexit._clear()
     os.environ[DRY_RUN] = str(channel.folder)
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    os.dup2(1, 2)
     sys.argv = ["fork"]
     try:
         child.start()

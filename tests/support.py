@@ -22,6 +22,7 @@ from graphcheck.record.readers import stacks
 from graphcheck.report import terminal
 from graphcheck.torch_api import internals
 
+SECONDS_FOR_A_FORK = 300  # a hang fails one test, not the run
 PRELUDE = "import numpy as np, torch, torch.nn.functional as F; from torch import nn; torch.manual_seed(0)\n"
 
 
@@ -52,7 +53,7 @@ def in_fork(work):
     def child():
         leave_garbage()
         hide(*{frame.f_code.co_filename for frame in stacks.frames() if "site-packages" in frame.f_code.co_filename})
-        signal.alarm(300)  # a hang fails one test, not the run
+        signal.alarm(SECONDS_FOR_A_FORK)
         try:
             sender.send((work(), None))
         except BaseException:
