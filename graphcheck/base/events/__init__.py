@@ -15,7 +15,7 @@ from graphcheck.base.events.backwards import (
     GraphNode,
     InplaceLayer,
     Layer,
-    OwnCollective,
+    ManualSync,
     SavedVia,
     Scope,
     StaleRead,
@@ -179,6 +179,7 @@ __all__ = [
     "LossReason",
     "LossValues",
     "LostGradient",
+    "ManualSync",
     "ManualUpdateReuse",
     "MaskWithdrawn",
     "MaskedDrift",
@@ -195,7 +196,6 @@ __all__ = [
     "Observed",
     "Operand",
     "Optimizer",
-    "OwnCollective",
     "PaddingRead",
     "ParameterInfo",
     "ParameterList",
@@ -261,7 +261,7 @@ Event: TypeAlias = (
     | ScalerCall
     | ScheduleStep
     | AllReduce
-    | OwnCollective
+    | ManualSync
     | RoundBegun
     | ReplicasChanged
     | Exchange

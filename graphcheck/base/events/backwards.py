@@ -205,5 +205,8 @@ class AllReduce:
 
 
 @dataclass(frozen=True)
-class OwnCollective:
-    """The program exchanges weights or gradients between the ranks by itself."""
+class ManualSync:
+    """After a backward that DDP did not average, the program has sent what looks like weights or gradients.
+
+    It comes also in a world of one rank, which has no `Exchange`.
+    """

@@ -11,7 +11,7 @@ from graphcheck.base.events import (
     GradientAccess,
     Leaf,
     Leaves,
-    OwnCollective,
+    ManualSync,
     RepeatedOrder,
     Site,
     Span,
@@ -50,7 +50,7 @@ class Replicas:
                 self.repeated_orders.setdefault(event.loop, event)
             case Exchange(site):
                 self.collective_lines.update(site.frames)
-            case OwnCollective():
+            case ManualSync():
                 self.has_own_all_reduce = True
             case GradientAccess("clear" | "assign") if self._local:
                 self._forget(event.leaves)

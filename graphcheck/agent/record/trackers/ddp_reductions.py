@@ -21,7 +21,7 @@ from graphcheck.agent.record.trackers.batches import Batches
 from graphcheck.agent.record.trackers.names import NameFinder
 from graphcheck.agent.record.trackers.replicas import ReplicaTracker
 from graphcheck.agent.torch_api import internals
-from graphcheck.base.events import AllReduce, AllReduceOutcome, Backward, FailedReduction, OwnCollective, Site
+from graphcheck.base.events import AllReduce, AllReduceOutcome, Backward, FailedReduction, ManualSync, Site
 
 
 class _Reducer:
@@ -42,7 +42,7 @@ class _Reducer:
 class Reductions:
     """Follows whether DDP averages each backward's gradient, and which parameters are to blame if it raises.
 
-    It emits `AllReduce`, `OwnCollective` and `FailedReduction`.
+    It emits `AllReduce`, `ManualSync` and `FailedReduction`.
     """
 
     _context: Context
@@ -106,7 +106,7 @@ class Reductions:
                 size > 1 and (size in reducer.sizes or size >= max(reducer.sizes, default=0)) for size in sizes
             )
             if reducer.has_missed and (is_like_weights or (GRADIENT in op.cuts and max(sizes, default=0) > 1)):
-                self._sink.emit(OwnCollective())
+                self._sink.emit(ManualSync())
 
     def unfinished(self, message: str, ddp: Any) -> None:
         reducer = self._reducer_of(ddp)
