@@ -1,5 +1,15 @@
-"""Names of PyTorch's functions that write or cut in ways of their own, and of private members. It imports no torch."""
+"""Names of PyTorch's functions, by what they do, and of private members. It imports no torch."""
 
+# These give the values of their first argument, in the same order: as another dtype, device or class, or reshaped.
+COPIES = (
+    *("to", "type", "type_as", "float", "double", "half", "bfloat16", "cpu", "cuda"),
+    *("as_subclass", "clone", "contiguous"),
+)
+KEEP_ORDER = (*COPIES, "view", "reshape", "flatten", "squeeze", "unsqueeze")
+KEEP_VALUES = (*KEEP_ORDER, "view_as", "permute", "transpose")
+
+REGRESSION_LOSSES = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
+LOSSES_ON_LOGITS = {"cross_entropy": "softmax", "binary_cross_entropy_with_logits": "sigmoid"}  # which each applies
 UPDATE_STATISTICS = ("batch_norm", "instance_norm", "native_batch_norm")
 RENORM_WEIGHT = ("embedding", "embedding_bag")  # with `max_norm`
 CONVERSIONS_TO_PYTHON = ("item", "tolist", "numpy", "__array__", "__float__", "__int__")  # a value leaves PyTorch

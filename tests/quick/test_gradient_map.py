@@ -83,6 +83,8 @@ def map_of(project):
             "first second",
         ),
         ([*PER_SAMPLE, "loss = (ce + 0.1 * kl).mean()", "loss.backward()"], "ce kl"),
+        ([*NAMED, "loss = (main + extra).bfloat16()", "loss.backward()"], "main extra"),
+        ([*PER_SAMPLE, "(ce + kl).flatten().mean().backward()"], "ce kl"),
         ([*PER_SAMPLE, "(ce - weight * kl).sum().backward()"], "ce kl"),
         ([*PER_SAMPLE, "each = ce + weight * kl", "((each * (x > 0)).sum(1) / 4).mean().backward()"], "ce kl"),
         ([*PER_SAMPLE, "def mean(t): return t.sum() / t.numel()", "mean(ce + kl).backward()"], "ce kl"),

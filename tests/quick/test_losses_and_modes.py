@@ -44,6 +44,16 @@ def test_where_intent_decides_there_is_only_a_note(run, program):
     assert [(finding.rule, finding.severity) for finding in run(program.source).findings] == [(program.rule, "note")]
 
 
+@pytest.mark.parametrize("copy", ["double()", "clone()", "cpu()", "bfloat16().float()", "type(torch.float64)"])
+@pytest.mark.parametrize(
+    ("activation", "rules"),
+    [("softmax(1)", ["double-activation"]), ("sigmoid()", ["wrong-loss-input"]), ("log_softmax(1)", [])],
+)
+def test_a_cast_or_a_copy_does_not_hide_an_activation(run, copy, activation, rules):
+    lines = f"net = nn.Linear(4, 3)\nupdate(net, F.cross_entropy(net(batch()).{activation}.{copy}, labels()))\n"
+    assert run(HEAD + lines).rules == rules
+
+
 EDITS = {
     "policy_gradient_with_a_column_of_log_probabilities": "-(chosen.squeeze(1) * torch.randn(8))",
     "weights_for_each_sample_on_a_loss_with_kept_axes": "(errors.flatten() * torch.rand(6))",

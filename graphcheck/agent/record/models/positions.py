@@ -5,6 +5,7 @@ from __future__ import annotations
 from graphcheck.agent.record.models import ops
 from graphcheck.agent.record.models.replay import NoVerdict
 from graphcheck.agent.record.models.trace import Difference, TracedOp
+from graphcheck.base import op_names
 
 
 def first_crossing(difference: Difference, length: int, unchanged: slice) -> TracedOp | None:
@@ -38,7 +39,7 @@ def first_pooling(difference: Difference, length: int, samples: int) -> TracedOp
             after = result.shape
             if not result.is_needed or after.count(length) >= before.count(length) or length * samples in after:
                 continue
-            is_gone = len(after) < len(before) or after[before.index(length)] == 1 or op.name in ops.RECURRENT
+            is_gone = len(after) < len(before) or after[before.index(length)] == 1 or op.name in op_names.RECURRENT
             if is_gone and length not in after and difference.has_moved(result):
                 return op
     return None

@@ -17,6 +17,7 @@ from graphcheck.agent.record.readers.stacks import Stack
 from graphcheck.agent.record.rerun.rerun import Refused, Rerun, Undo
 from graphcheck.agent.torch_api import internals
 from graphcheck.agent.torch_api.wrappers import WholeCallMode
+from graphcheck.base import op_names
 
 _MOST_LOOKUPS = 16
 _MOST_NOISE = 0.02
@@ -212,7 +213,7 @@ class _ReplayMode(WholeCallMode):
             is_changed = len(self._lookups) == self._change.lookup
             self._lookups.append(Lookup(args[0].clone(), kwargs.get("padding_idx")))
             return ((self._change.tokens, *args[1:]) if is_changed else args), kwargs
-        if name in ops.DROPOUTS:
+        if name in op_names.DROPOUTS:
             return ops.with_argument(args, kwargs, 1, "p", 0.0)
         if name == ops.MULTI_HEAD:
             return ops.with_argument(args, kwargs, 10, "dropout_p", 0.0)

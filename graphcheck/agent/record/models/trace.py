@@ -11,10 +11,11 @@ import torch
 from graphcheck.agent.record.models import ops
 from graphcheck.agent.record.models.tape import Storages
 from graphcheck.agent.record.readers import stacks
-from graphcheck.agent.record.readers.functions import Args, Kwargs, tensors_in
+from graphcheck.agent.record.readers.functions import Args, Kwargs, argument, tensors_in
 from graphcheck.agent.record.readers.stacks import Owner, Stack
 from graphcheck.agent.record.readers.values import is_array, storage_of
 from graphcheck.agent.torch_api import internals
+from graphcheck.base import op_names
 from graphcheck.base.events import ModelOp
 
 _MOST_KEPT = 2**26  # elements of one trace. The op to blame is nearly always in the first layers.
@@ -69,13 +70,13 @@ class Trace:
         layers = _running_layers()
         if layers:
             op.innermost, op.layer = layers[0], layers[-1]
-        if name in ops.RECURRENT and not isinstance(args[3], (list, tuple)):  # else the sequences are packed
+        if name in op_names.RECURRENT and not isinstance(args[3], (list, tuple)):  # else the sequences are packed
             op.time_axis = 1 if args[-1] else 0
         elif name == ops.MULTI_HEAD:
             op.time_axis = 0
             op.is_masked = any(kwargs.get(key) is not None for key in ("attn_mask", "key_padding_mask"))
         elif name == ops.FUSED_ATTENTION:
-            op.is_masked = ops.argument(args, kwargs, 3, "attn_mask") is not None
+            op.is_masked = argument(args, kwargs, 3, "attn_mask") is not None
         elif name in ops.NORMS and isinstance(kwargs.get("weight"), torch.Tensor):
             op.has_small_weight = bool(kwargs["weight"].abs().max() < _SMALL_WEIGHT)
         op.is_over_one = _is_over_one(name, args, kwargs)
@@ -176,10 +177,10 @@ def _is_over_one(name: str, args: Args, kwargs: Kwargs) -> bool:
     if not args or not isinstance(args[0], torch.Tensor) or not is_plain(args[0]) or not args[0].dim():
         return False
     if name == "layer_norm":
-        return set(ops.argument(args, kwargs, 1, "normalized_shape")) == {1}
+        return set(argument(args, kwargs, 1, "normalized_shape")) == {1}
     if name == "group_norm":
-        return bool(args[0][:1].numel() == ops.argument(args, kwargs, 1, "num_groups"))
-    axis = ops.argument(args, kwargs, 1, "dim") if name in ops.SOFTMAXES else None
+        return bool(args[0][:1].numel() == argument(args, kwargs, 1, "num_groups"))
+    axis = argument(args, kwargs, 1, "dim") if name in ops.SOFTMAXES else None
     return isinstance(axis, int) and args[0].shape[axis] == 1
 
 

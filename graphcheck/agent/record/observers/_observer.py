@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from graphcheck.agent.record.readers import stacks
+from graphcheck.agent.record.readers import functions, stacks
 from graphcheck.agent.record.state.graph import KEY, node_of
 from graphcheck.base.events import Site
 
@@ -48,7 +48,7 @@ class OpCall:
 
     def argument(self, position: int, keyword: str) -> Any:
         """However it was passed. None if it was left out."""
-        return self.args[position] if position < len(self.args) else self.kwargs.get(keyword)
+        return functions.argument(self.args, self.kwargs, position, keyword)
 
 
 def producer_of(tensor: torch.Tensor, *, skipping: Collection[str] = ()) -> Producer | None:

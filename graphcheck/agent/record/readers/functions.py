@@ -48,16 +48,16 @@ class TorchFunction(NamedTuple):
     omission: wrappers.Omission | None = None
 
 
-def _names(text: str) -> frozenset[str]:
+def op_set(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_INERT = _names("""
+_INERT = op_set("""
     size dim ndimension numel nelement stride storage_offset element_size data_ptr get_device __len__ __hash__
     __repr__ __format__ __bool__ __dir__ __deepcopy__ __reduce_ex__ __setstate__ backward grad
     register_post_accumulate_grad_hook retain_grad share_memory_ record_stream
 """).union(internals.PROFILER_MARKS)
-_TENSOR_PROPERTIES = _names("data T mT H mH real imag")
+_TENSOR_PROPERTIES = op_set("data T mT H mH real imag")
 _ROLES = {
     "grad.__get__": Role.READS_GRAD,
     internals.GRAD_GETTER: Role.READS_GRAD,
@@ -74,34 +74,34 @@ _ROLES = {
     "untyped_storage": Role.LENDS_STORAGE,
     "storage": Role.LENDS_STORAGE,
 }
-_OPERATORS = _names("""
+_OPERATORS = op_set("""
     __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ifloordiv__ __imod__ __ipow__ __iand__ __ior__ __ixor__
     __ilshift__ __irshift__ __setitem__ data.__set__
 """)
-COLLECTIVES = _names("""
+COLLECTIVES = op_set("""
     all_reduce all_reduce_coalesced broadcast reduce recv irecv scatter all_gather all_gather_into_tensor
     all_gather_single reduce_scatter reduce_scatter_tensor reduce_scatter_single all_to_all all_to_all_single
 """)
-_SHAPE_ONLY = _names("new_zeros new_ones new_full new_empty new_empty_strided")
-_FIRST_ONLY = _names("to type_as expand_as view_as reshape_as")
-_INDEXED = _names("""
+_SHAPE_ONLY = op_set("new_zeros new_ones new_full new_empty new_empty_strided")
+_FIRST_ONLY = op_set("to type_as expand_as view_as reshape_as")
+_INDEXED = op_set("""
     __getitem__ __setitem__ gather index_select take take_along_dim scatter_add scatter_add_
     index_add index_add_ index_put index_put_ masked_fill masked_fill_ masked_select where cross_entropy nll_loss
 """)
-ALIASING = _names("data detach")  # they read no values
-ADDING = _names("add add_ sub sub_ subtract rsub __rsub__ __radd__ __iadd__ __isub__ stack cat")
-DISTANCES = _names("dist pairwise_distance cosine_similarity")
-LOSSES = _names("""
+ALIASING = op_set("data detach")  # they read no values
+ADDING = op_set("add add_ sub sub_ subtract rsub __rsub__ __radd__ __iadd__ __isub__ stack cat")
+DISTANCES = op_set("dist pairwise_distance cosine_similarity")
+LOSSES = op_set("""
     mse_loss l1_loss smooth_l1_loss huber_loss kl_div cross_entropy binary_cross_entropy
     binary_cross_entropy_with_logits poisson_nll_loss gaussian_nll_loss cosine_embedding_loss
 """)
 # These have a pole or an edge, at which their value or their slope is not finite.
-SINGULAR = _names("""
+SINGULAR = op_set("""
     log log2 log10 log1p logit xlogy sqrt rsqrt pow rpow ipow exp expm1 div rdiv idiv truediv rtruediv itruediv divide
     true_divide reciprocal acos asin atanh acosh atan2 tan std var std_mean norm linalg_norm linalg_vector_norm cdist
     logsumexp linalg_svd linalg_eigh
 """)
-WEIGHING = _names("matmul __matmul__ __rmatmul__ mm mv addmm einsum linear embedding conv1d conv2d conv3d")
+WEIGHING = op_set("matmul __matmul__ __rmatmul__ mm mv addmm einsum linear embedding conv1d conv2d conv3d")
 
 _SHORT_TABLE = 8
 
@@ -162,7 +162,7 @@ def _unindexed(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
 def _targets(func: Any, name: str) -> Callable[[Args, Kwargs], Any] | None:
     module = getattr(func, "__module__", None) or ""
     if module.startswith(internals.OPERATORS_MODULE) and (written := internals.written_arguments(func)):
-        return lambda args, kwargs: tensors_in(args[i] if i < len(args) else kwargs.get(key) for i, key in written)
+        return lambda args, kwargs: tensors_in(argument(args, kwargs, i, key) for i, key in written)
     in_place = name in _OPERATORS or (name.endswith("_") and not name.endswith("__"))
     if in_place or (name in COLLECTIVES and module.startswith("torch.distributed")):
         return _first_argument
@@ -190,6 +190,11 @@ _HIDDEN_WRITERS: dict[str, Callable[[Args, Kwargs], Any]] = {
     **dict.fromkeys(op_names.UPDATE_STATISTICS, _updated_statistics),
     **dict.fromkeys(op_names.RENORM_WEIGHT, _renormed_weight),
 }
+
+
+def argument(args: Args, kwargs: Mapping[str, Any], position: int, keyword: str, default: Any = None) -> Any:
+    """However it was passed."""
+    return args[position] if position < len(args) else kwargs.get(keyword, default)
 
 
 def targets_of(function: TorchFunction, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:

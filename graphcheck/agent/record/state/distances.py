@@ -8,25 +8,14 @@ from typing import Any, NamedTuple
 from graphcheck.agent.record.readers.functions import ADDING, DISTANCES, WEIGHING
 from graphcheck.agent.record.state.graph import KEY, inputs_of, walk
 from graphcheck.agent.record.state.op import Mask, Op, union
+from graphcheck.base import op_names
 
 _MOST_NODES = 4096
-_RESHAPING = (
-    "as_subclass",
-    "to",
-    "float",
-    "double",
-    "clone",
-    "view",
-    "reshape",
-    "flatten",
-    "squeeze",
-    "unsqueeze",
-    "__getitem__",
-)
+_RESHAPING = (*op_names.KEEP_ORDER, "__getitem__")
 # What may lie between a distance and the loss.
 _COMBINING = (*ADDING, *_RESHAPING, "sum", "mean", "mul", "mul_", "div", "div_", "neg", "sqrt", "pow", "clamp", "where")
 _SIZES = ("square", "pow", "abs", "norm", "linalg_norm", "linalg_vector_norm")
-_LAYERS = (WEIGHING - {"embedding"}) | {"lstm", "gru", "rnn_tanh", "rnn_relu", "multi_head_attention_forward"}
+_LAYERS = (WEIGHING - {"embedding"}) | {*op_names.RECURRENT, "multi_head_attention_forward"}
 
 
 class Sides(NamedTuple):

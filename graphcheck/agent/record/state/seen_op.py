@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from graphcheck.agent.record.readers import stacks
+from graphcheck.agent.record.readers import functions, stacks
 from graphcheck.agent.record.readers.stacks import Stack
 from graphcheck.agent.record.state.context import Context
 from graphcheck.agent.record.state.graph import node_of
@@ -26,7 +26,7 @@ class SeenOp(NamedTuple):
     result: torch.Tensor  # the first, if there are several
 
     def argument(self, position: int, keyword: str, default: Any = None) -> Any:
-        return self.args[position] if position < len(self.args) else self.kwargs.get(keyword, default)
+        return functions.argument(self.args, self.kwargs, position, keyword, default)
 
     @property
     def has_graph(self) -> bool:

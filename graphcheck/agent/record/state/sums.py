@@ -10,13 +10,13 @@ from graphcheck.agent.record.readers import stacks
 from graphcheck.agent.record.readers.functions import ADDING, LOSSES, reduction_of
 from graphcheck.agent.record.state.graph import KEY, Edge, operands_of
 from graphcheck.agent.record.state.op import Op
+from graphcheck.base import op_names
 
 _MOST_NODES = 4096
 _REDUCING = ("sum", "mean")
 _AVERAGING = frozenset(("mean", "nll_loss", *LOSSES))
 _JOINING = ("stack", "cat")
-_KEEPING = ("as_subclass", "to", "cuda", "cpu", "float", "double", "clone", "view", "reshape", "squeeze", "unsqueeze")
-_SCALING = ("mul", "mul_", "div", "div_", "true_divide", *_KEEPING)
+_SCALING = ("mul", "mul_", "div", "div_", "true_divide", *op_names.KEEP_ORDER)
 LINEAR = (*_SCALING, *_REDUCING, "neg")
 
 
@@ -102,7 +102,7 @@ def divisor_of(root: Any, chain: list[Op]) -> int:
     for op in chain[:-1]:
         if op.divisor:
             divisor *= op.divisor
-        elif op.name not in _KEEPING and not op.is_scaled:
+        elif op.name not in op_names.KEEP_ORDER and not op.is_scaled:
             return 1
     if not 2 <= divisor < 1e6 or divisor != int(divisor):
         return 1

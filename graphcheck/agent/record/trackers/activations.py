@@ -14,6 +14,7 @@ from graphcheck.agent.record.state.marks import Activation
 from graphcheck.agent.record.state.op import Mask
 from graphcheck.agent.record.state.seen_op import SeenOp
 from graphcheck.agent.record.state.tensors import TensorTable
+from graphcheck.base import op_names
 from graphcheck.base.events.evidence import LastActivation
 
 BOUNDS = {
@@ -27,10 +28,6 @@ BOUNDS = {
     "log_softmax": (-math.inf, 0.0),
 }
 LAYERS = ("ReLU", "ReLU6", "Softplus", "Sigmoid", "Hardsigmoid", "Softmax", "Tanh", "LogSoftmax")
-KEEPING_ORDER = frozenset(
-    ("view", "reshape", "flatten", "squeeze", "unsqueeze", "contiguous", "float", "to", "as_subclass")
-)
-_KEEPING_VALUES = KEEPING_ORDER | {"permute", "transpose", "view_as"}
 
 
 class Activations:
@@ -54,7 +51,7 @@ class Activations:
             return
         name = _name_of(seen)
         given = self.of(seen.inputs[0])
-        if given and (name in _KEEPING_VALUES or (name == "dropout" and given.name == "relu")):
+        if given and (name in op_names.KEEP_VALUES or (name == "dropout" and given.name == "relu")):
             self._tensors.of(seen.result).activation = given
             return
         for tensor in seen.inputs:

@@ -16,19 +16,19 @@ from graphcheck.agent.record.state.seen_op import SeenOp, when_trained
 from graphcheck.agent.record.state.sink import Sink
 from graphcheck.agent.record.state.tensors import TensorTable, shape_of
 from graphcheck.agent.torch_api.internals import base_of
+from graphcheck.base import op_names
 from graphcheck.base.events.evidence import Broadcast, Shape
 
-_WARNING_LOSSES = frozenset(("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"))
+_WARNING_LOSSES = frozenset(op_names.REGRESSION_LOSSES)  # PyTorch warns if their two shapes differ
 _LOSSES = _WARNING_LOSSES | {"kl_div", "poisson_nll_loss", "soft_margin_loss", "hinge_embedding_loss"}
 _PAIRING = _LOSSES | {
     *("add", "sub", "mul", "div", "subtract", "multiply", "divide", "true_divide", "xlogy"),
     *("maximum", "minimum", "min", "max", "where", "gt", "ge", "lt", "le"),
 }
-_COPYING = frozenset(
-    ("to", "float", "double", "half", "type", "type_as", "clone", "contiguous", "detach", "cuda", "as_subclass")
-)
 _ELEMENTWISE = {
-    *(_PAIRING | _COPYING),
+    *_PAIRING,
+    *op_names.COPIES,
+    "detach",
     *("pow", "square", "sqrt", "abs", "neg", "exp", "log", "log1p", "cosh", "clamp", "clip", "clamp_min", "clamp_max"),
     *("relu", "softplus", "sigmoid", "logsigmoid", "tanh", "sign", "__rsub__", "__rdiv__", "__rtruediv__"),
     *("add_", "sub_", "mul_", "div_", "pow_", "abs_"),

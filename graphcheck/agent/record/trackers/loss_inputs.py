@@ -16,14 +16,15 @@ from graphcheck.agent.record.state.marks import Activation
 from graphcheck.agent.record.state.seen_op import SeenOp, when_trained
 from graphcheck.agent.record.state.sink import Sink
 from graphcheck.agent.record.state.tensors import TensorTable, shape_of
-from graphcheck.agent.record.trackers.activations import BOUNDS, KEEPING_ORDER, Activations
+from graphcheck.agent.record.trackers.activations import BOUNDS, Activations
 from graphcheck.agent.torch_api import internals
+from graphcheck.base import op_names
 from graphcheck.base.events.evidence import InputFault, LossInput, Shape
 
 _CALLS_READ = 3  # of each line
-_ON_LOGITS = {"cross_entropy": "softmax", "binary_cross_entropy_with_logits": "sigmoid"}
-_DISTANCES = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
-_LOSSES = frozenset((*_ON_LOGITS, *_DISTANCES, "nll_loss", "kl_div", "binary_cross_entropy"))
+_LOSSES = frozenset(
+    (*op_names.LOSSES_ON_LOGITS, *op_names.REGRESSION_LOSSES, "nll_loss", "kl_div", "binary_cross_entropy")
+)
 _CONVOLUTIONS = ("conv1d", "conv2d", "conv3d", "conv_transpose2d")
 _DIFFERENCE_KEY = "graphcheck.difference"  # in a node's metadata
 # Noise and smoothed labels may pass a bound a little. This is a share of the range, or of the targets' size.
@@ -105,7 +106,7 @@ def _found(seen: SeenOp, fault: InputFault, **facts: Any) -> LossInput:
 def _fault(seen: SeenOp, activation: Activation | None) -> LossInput | None:
     name = seen.op.name
     scores, target = seen.inputs[:2]
-    if activation and activation.name == _ON_LOGITS.get(name):
+    if activation and activation.name == op_names.LOSSES_ON_LOGITS.get(name):
         return _found(seen, "repeated")
     if activation and activation.is_over_one_element and scores.numel() > 1:
         return _found(seen, "single class")
@@ -117,7 +118,7 @@ def _fault(seen: SeenOp, activation: Activation | None) -> LossInput | None:
         return _not_log_probabilities(seen) or _divergence_target(seen)
     if name == "binary_cross_entropy_with_logits":
         return _not_logits(seen, activation) or _bad_labels(seen)
-    if name in _DISTANCES and activation and _is_reduced(seen):
+    if name in op_names.REGRESSION_LOSSES and activation and _is_reduced(seen):
         return _out_of_range(seen, activation, scores, target)
     return None
 
@@ -132,7 +133,7 @@ def _last_layer(tensor: torch.Tensor) -> tuple[str, Shape]:
     node, number = node_of(tensor), tensor.output_nr
     while node is not None:
         op = node.metadata.get(KEY)
-        if op and op.name not in KEEPING_ORDER:
+        if op and op.name not in op_names.KEEP_ORDER:
             return op.name, internals.shape_taken_by(node, number)
         node, number = node.next_functions[0] if node.next_functions else (None, 0)
     return "", ()
