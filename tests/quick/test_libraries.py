@@ -86,6 +86,20 @@ def test_what_it_leaves_out_is_blamed_on_the_line_that_made_it(with_engine, line
     assert seen.only("unoptimized-parameter").blame.line == seen.marked("here")
 
 
+def test_an_optimizer_with_a_decorated_constructor_is_blamed_on_the_line_that_made_it(with_engine):
+    seen = with_engine(
+        "import functools",
+        "def logged(function):",
+        "    return functools.wraps(function)(lambda *args: function(*args))",
+        "class Plain(torch.optim.SGD):",
+        "    @logged",
+        "    def __init__(self, weights): super().__init__(weights, 0.1)",
+        "optimizer = Plain(body.parameters())  # here",
+        "Engine(model, F.cross_entropy, optimizer).fit(batches)",
+    )
+    assert seen.only("unoptimized-parameter").blame.line == seen.marked("here")
+
+
 LOOP = "optimizer = Momentum(model.parameters())\nfor x, y in batches:\n    loss = F.cross_entropy(model(x), y)\n    "
 
 

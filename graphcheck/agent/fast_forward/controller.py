@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import sys
 import threading
-import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from itertools import count
@@ -238,21 +237,10 @@ class Controller:
 
 
 def _agreed(skip: float, vote: int) -> float:
-    """Ranks have to jump together, though a condition may run on only one of them.
-
-    A collective would use the current device, which is the same on all ranks unless the script has set it.
-    """
-    distributed = sys.modules.get("torch.distributed")
-    if not distributed or not distributed.is_available() or not distributed.is_initialized():
+    """Ranks have to jump together, though a condition may run on only one of them. If one is missing, nobody jumps."""
+    loaded = sys.modules.get("torch.distributed")
+    if not loaded or not loaded.is_available() or not loaded.is_initialized():
         return skip
-    from graphcheck.agent.torch_api import internals  # it imports torch
+    from graphcheck.agent.torch_api import distributed  # it imports torch
 
-    store = internals.default_store()
-    keys = [f"graphcheck/jump/{vote}/{rank}" for rank in range(distributed.get_world_size())]
-    store.set(keys[distributed.get_rank()], str(skip))
-    # A rank that does not come may be waiting in a collective for this one. Then nobody jumps: the first answer stands.
-    deadline = time.monotonic() + _SECONDS_FOR_A_VOTE
-    while not (has_all := store.check(keys)) and time.monotonic() < deadline:
-        time.sleep(0.002)
-    wish = min(float(store.get(key)) for key in keys) if has_all else 0
-    return float(store.compare_set(f"graphcheck/jump/{vote}/answer", "", str(wish)))
+    return distributed.lowest_vote(f"jump/{vote}", skip, _SECONDS_FOR_A_VOTE)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import os
+import time
 from types import FrameType
 from typing import Any
 
@@ -60,6 +61,23 @@ def calls_made(group: Any) -> int:
         return int(group._get_sequence_number_for_group())
     except RuntimeError:
         return 0
+
+
+def lowest_vote(subject: str, own: float, seconds: float) -> float:
+    """The lowest of the numbers that the ranks give on this subject, or 0 if one of them does not come in time.
+
+    All ranks get the same answer. It goes through the store, as a collective would use the current device, and would
+    wait for ever for a rank that is in another collective.
+    """
+    store = torch.distributed.distributed_c10d._get_default_store()
+    keys = [f"graphcheck/{subject}/{rank}" for rank in range(torch.distributed.get_world_size())]
+    store.set(keys[torch.distributed.get_rank()], str(own))
+    deadline = time.monotonic() + seconds
+    while not store.check(keys) and time.monotonic() < deadline:
+        time.sleep(0.002)
+    lowest = min(float(store.get(key)) for key in keys) if store.check(keys) else 0
+    # The first answer stands, so a rank that comes too late learns that the others have gone on.
+    return float(store.compare_set(f"graphcheck/{subject}/answer", "", str(lowest)))
 
 
 def is_communicating(frame: FrameType) -> bool:

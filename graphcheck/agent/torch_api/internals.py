@@ -297,7 +297,7 @@ def unpack_slot(node: Any, slot: str) -> Any:
     return node.saved_tensors if slot == "tensors" and is_custom(node) else getattr(node, f"_saved_{slot}")
 
 
-def inputs_of(node: Any) -> list[Any]:
+def input_metadata(node: Any) -> list[Any]:
     """The `shape` and `dtype` of each gradient that a node takes."""
     return list(node._input_metadata)
 
@@ -353,9 +353,9 @@ def axis_of(node: Any) -> int:
     return axis - 2**64 if axis >= 2**63 else axis
 
 
-def hooks_of(tensor: torch.Tensor) -> dict[int, Any] | None:
-    """The live table of those that `register_hook` has added."""
-    return tensor._backward_hooks
+def hooks_of(tensor: torch.Tensor | None) -> dict[int, Any] | None:
+    """What `register_hook` has added. The engine reads this very dict each time that it runs them."""
+    return getattr(tensor, "_backward_hooks", None)
 
 
 def unpacks_repeatedly(hooks: Any) -> bool:
@@ -475,11 +475,6 @@ def module_members(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, A
     }
 
 
-def gradient_hooks(tensor: torch.Tensor | None) -> dict[int, Any]:
-    """What `register_hook` has added. The engine reads this very dict each time that it runs them."""
-    return getattr(tensor, "_backward_hooks", None) or {}
-
-
 def parameters_in(module: torch.nn.Module) -> list[torch.Tensor]:
     """Those of its children too, again without running any of its code."""
     found = {}
@@ -535,10 +530,6 @@ def never_compile(code: CodeType) -> None:
 def rank() -> int | None:
     """Of this process, if it is one of several that train together."""
     return torch.distributed.get_rank() if is_distributed() and torch.distributed.get_world_size() > 1 else None
-
-
-def default_store() -> Any:
-    return torch.distributed.distributed_c10d._get_default_store()
 
 
 def is_distributed() -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from graphcheck.agent.record.hooks.after_call import after_call
 from graphcheck.agent.record.state.sink import Sink
 from graphcheck.agent.record.trackers.ddp_reductions import Reductions
 from graphcheck.agent.torch_api import internals
@@ -30,17 +31,9 @@ class DdpHooks:
         internals.patch(undo, "new_ddp", self._note_construction)
         internals.patch(undo, "ddp_forward", self._note_forward)
         if "announce_backward" in internals.PATCHES:
-            internals.patch(undo, "announce_backward", self._note_announcement)
+            announced = self._reductions.backward_announced
+            after_call(undo, self._sink, "announce_backward", lambda reducer, _: announced(reducer))
             internals.patch(undo, "destroy_group", _after_a_pause)
-
-    def _note_announcement(self, announce: Callable[..., None]) -> Callable[..., None]:
-        def prepare_for_backward(reducer: object, /, *args: Any) -> None:
-            announce(reducer, *args)
-            if not internals.is_compiling():
-                with self._sink.guard():
-                    self._reductions.backward_announced(reducer)
-
-        return prepare_for_backward
 
     def _note_construction(self, construct: Callable[..., None]) -> Callable[..., None]:
         @wraps(construct)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from graphcheck.agent.record.readers import stacks
+from graphcheck.agent.record.readers import constructors, stacks
 from graphcheck.agent.record.state.context import Context
 from graphcheck.agent.record.state.sink import Sink
 from graphcheck.agent.record.trackers import activations
@@ -33,9 +33,7 @@ def _noting_line(construct: Callable[..., None]) -> Callable[..., None]:
 
 
 def _note_line(module: torch.nn.Module) -> None:
-    # A subclass of the user's comes here through its own constructor, which is not the line to show.
-    own = {getattr(vars(kind).get("__init__"), "__code__", None) for kind in type(module).__mro__}
-    if id(module) not in stacks.built_at and (entry := stacks.own_frame(stacks.outside(own, stacks.capture()))):
+    if id(module) not in stacks.built_at and (entry := stacks.own_frame(constructors.calling_stack(module))):
         stacks.built_at[id(module)] = entry
         weakref.finalize(module, stacks.built_at.pop, id(module), None).atexit = False
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 import sys
 from collections.abc import Callable
@@ -16,7 +15,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from graphcheck.agent.record.hooks.function_mode import FunctionMode
-from graphcheck.agent.record.readers import returns, stacks, values
+from graphcheck.agent.record.readers import constructors, returns, stacks, values
 from graphcheck.agent.record.readers.stacks import Stack
 from graphcheck.agent.record.state.context import Context, RunningStep
 from graphcheck.agent.record.state.op import Mask, Op
@@ -100,11 +99,8 @@ class OptimizerHooks:
         def __init__(optimizer: torch.optim.Optimizer, /, *args: Any, **kwargs: Any) -> None:
             construct(optimizer, *args, **kwargs)
             with self._sink.guard():
-                # A subclass of the user's comes here through its own constructor, which is not the line to show.
-                constructors = (inspect.unwrap(vars(kind).get("__init__", print)) for kind in type(optimizer).__mro__)
-                own = {function.__code__ for function in constructors if inspect.isfunction(function)}
                 described = self._optimizers.track(optimizer).described
-                described.created = stacks.resolve(stacks.outside(own, stacks.capture()))
+                described.created = stacks.resolve(constructors.calling_stack(optimizer))
                 described.number = next(numbers)
 
         return __init__

@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial, wraps
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch.optim import lr_scheduler
 
+from graphcheck.agent.record.hooks.after_call import after_call
 from graphcheck.agent.record.readers import stacks
 from graphcheck.agent.record.state.optimizers import OptimizerTable
 from graphcheck.agent.record.state.sink import Sink
 from graphcheck.agent.torch_api import internals
 from graphcheck.base.events import RateStep, Schedule, ScheduleStep
-
-__tracebackhide__ = True  # hides this file's frames from pytest's tracebacks
 
 
 @dataclass(eq=False)
@@ -32,18 +29,8 @@ class SchedulerHooks:
         self._schedules: WeakKeyDictionary[lr_scheduler.LRScheduler, Schedule] = WeakKeyDictionary()
 
     def install(self, undo: ExitStack) -> None:
-        internals.patch(undo, "schedule", partial(self._noting, self._note))
-        internals.patch(undo, "schedule_on_plateau", partial(self._noting, self._note_for_ranks))
-
-    def _noting(self, note: Callable[[Any], None], original: Callable[..., None]) -> Callable[..., None]:
-        @wraps(original)
-        def step(scheduler: lr_scheduler.LRScheduler, /, *args: Any, **kwargs: Any) -> None:
-            original(scheduler, *args, **kwargs)
-            if not internals.is_compiling():
-                with self._sink.guard():
-                    note(scheduler)
-
-        return step
+        after_call(undo, self._sink, "schedule", lambda scheduler, _: self._note(scheduler))
+        after_call(undo, self._sink, "schedule_on_plateau", lambda scheduler, _: self._note_for_ranks(scheduler))
 
     def _note(self, scheduler: lr_scheduler.LRScheduler) -> None:
         optimizer = getattr(scheduler, "optimizer", None)

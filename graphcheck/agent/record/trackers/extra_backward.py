@@ -78,7 +78,7 @@ class ExtraBackward:
         if node not in arrivals:
             return []
         arrived = _through_hooks(self._rerun, node, arrivals.pop(node))
-        given = [arrived.get(number) for number in range(len(internals.inputs_of(node)))]
+        given = [arrived.get(number) for number in range(len(internals.input_metadata(node)))]
         if not self._trace.receive(node, given) and self._skips_zeros:
             return []
         results = self._custom(node, given) if internals.is_custom(node) else _native(node, given)
@@ -93,7 +93,7 @@ class ExtraBackward:
         if internals.is_compiled(node):
             raise Refused("would use up the buffers of compiled code")
         arguments = []
-        for gradient, wanted in zip(given, internals.inputs_of(node), strict=True):
+        for gradient, wanted in zip(given, internals.input_metadata(node), strict=True):
             device = next(each.device for each in given if each is not None)
             zeros = torch.zeros(wanted.shape, dtype=wanted.dtype, device=device) if gradient is None else None
             arguments.append(zeros if gradient is None else gradient.clone())
@@ -130,7 +130,7 @@ def _fitted(gradient: torch.Tensor | None, edge: Edge) -> torch.Tensor | None:
     """As the engine does, it undoes a broadcast and a promotion."""
     if gradient is None or edge[0] is None:
         return None
-    wanted = internals.inputs_of(edge[0])[edge[1]]
+    wanted = internals.input_metadata(edge[0])[edge[1]]
     if gradient.is_complex() and not wanted.dtype.is_complex:
         gradient = gradient.real
     if not gradient.is_sparse:

@@ -125,8 +125,8 @@ class GradientMasks:
             if bit & receivers:
                 self._zeroed.pop(bit, None)
         for info in self._tensors.each(receivers & self._tensors.parameters):
-            hooks = internals.gradient_hooks(info())
-            for key, hook in list(hooks.items()) if hooks else ():
+            hooks = internals.hooks_of(info()) or {}
+            for key, hook in list(hooks.items()):
                 site = _last_line_of(hook)
                 if site and self._is_due(site, info.bit):
                     hooks[key] = partial(self._run_hook, hook, info.bit, site)

@@ -255,7 +255,7 @@ def _kind_of_fork(node: Any) -> LossReason:
     """Parts also cancel at a minimum, which training may leave. These two cancel wherever the weights are."""
     edges = [unwrapped(edge) for edge in node.next_functions if edge[0] is not None]
     if len(edges) == 2:
-        first, second = (internals.inputs_of(child)[number].shape for child, number in edges)
+        first, second = (internals.input_metadata(child)[number].shape for child, number in edges)
         if node.name().startswith("DivBackward") and first == second:
             return "ratio"
         if node.name().startswith("SubBackward") and edges[0][0].name() == edges[1][0].name():

@@ -6,6 +6,7 @@ The gradient of a loss with one term is watched in the real backward. With sever
 from __future__ import annotations
 
 import math
+import zlib
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -14,7 +15,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from graphcheck.agent.record.rerun import ranks
 from graphcheck.agent.record.rerun.rerun import Refused, Rerun
 from graphcheck.agent.record.state.context import Context, RunningBackward
 from graphcheck.agent.record.state.graph import KEY, Edge, computing_node, edges_of, inner_edges_of, operands_of
@@ -31,7 +31,7 @@ from graphcheck.agent.record.trackers.extra_backward import (
 )
 from graphcheck.agent.record.trackers.gradient_trace import GradientTrace
 from graphcheck.agent.record.trackers.terms import LossTerms
-from graphcheck.agent.torch_api import internals
+from graphcheck.agent.torch_api import distributed, internals
 from graphcheck.base import debug, torch_messages
 from graphcheck.base.events import Backward, Site, TermGradient, TermId, TermsMeasured
 
@@ -41,6 +41,7 @@ _MOST_LOSSES = 64
 _STEPS_BETWEEN = 2
 _MOST_WATCHED = 8
 _MOST_TRIES = 32
+_SECONDS_FOR_A_VOTE = 10.0
 
 
 @dataclass
@@ -176,7 +177,7 @@ class TermMeter:
         reruns = self._context.has_checkpoints or any(map(runs_programs_code, order))
         if obstacle := self._obstacle(plans, reruns):
             return self._give_up(backward, obstacle)
-        may_communicate = cache(partial(ranks.agree, backward.clock, *(plan.term.name for plan in plans)))
+        may_communicate = cache(partial(_all_ranks_measure, backward, plans))
         measured: list[TermGradient] = []
 
         def measure(plan: _Plan) -> None:
@@ -227,6 +228,14 @@ class TermMeter:
         plan.progress.measured += trace.met_a_layer or bool(norms)
         plan.progress.served |= union(info.bit for info in self._tensors.each(plan.reached) if info.leaf in norms)
         return (TermGradient(plan.term, self._tensors.leaves(plan.reached), norms, lost),)
+
+
+def _all_ranks_measure(backward: Backward, plans: list[_Plan]) -> bool:
+    """Whether all are about to measure these same terms, so that a collective inside a backward will be answered."""
+    if not internals.is_distributed():
+        return False
+    terms = zlib.crc32(repr([plan.term.name for plan in plans]).encode())
+    return bool(distributed.lowest_vote(f"terms/{backward.clock}/{terms}", 1, _SECONDS_FOR_A_VOTE))
 
 
 def _wants_pass(progress: _Progress, step: int) -> bool:
