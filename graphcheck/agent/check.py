@@ -72,22 +72,21 @@ class Check:
             self.observe(event)
             after_event(event)
 
-        return recording(
-            Listener(
-                on_event,
-                on_error,
-                strict,
-                locates_non_finite,
-                is_short,
-                draws_graphs,
-                measures,
-                reruns,
-                rewrite,
-                checks_functions,
-                checks_models,
-                vital_steps,
-            )
+        listener = Listener(
+            on_event=on_event,
+            on_error=on_error,
+            strict=strict,
+            locates_non_finite=locates_non_finite,
+            is_short=is_short,
+            draws_graphs=draws_graphs,
+            measures=measures,
+            reruns=reruns,
+            rewrite=rewrite,
+            checks_functions=checks_functions,
+            checks_models=checks_models,
+            vital_steps=vital_steps,
         )
+        return recording(listener)
 
     def budget(self, steps: int | None, *, fast_forward_follows: bool = False) -> Budget:
         return Budget(self.analysis, steps, fast_forward_follows=fast_forward_follows)

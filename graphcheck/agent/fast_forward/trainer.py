@@ -12,19 +12,21 @@ from graphcheck.agent.fast_forward.conditions import ConditionSource
 from graphcheck.agent.fast_forward.controller import TO_THE_END
 from graphcheck.agent.fast_forward.hooks import Hooks, LoopSource
 from graphcheck.agent.fast_forward.loops import Loop
+from graphcheck.base.patching import FOR_GOOD, wrap
 from graphcheck.source.counter_conditions import Purpose
 
 
 def adapt(hooks: Hooks, callbacks: ModuleType) -> None:
     adapter = _TrainerAdapter(hooks)
-    call_event = callbacks.CallbackHandler.call_event
 
-    def call_ours_too(handler: Any, event: str, args: Any, state: Any, control: Any, **kwargs: Any) -> Any:
+    def call_ours_too(
+        call_event: Any, handler: Any, event: str, args: Any, state: Any, control: Any, **kwargs: Any
+    ) -> Any:
         if ours := getattr(adapter, event, None):
             ours(handler, args, state, control)
         return call_event(handler, event, args, state, control, **kwargs)
 
-    callbacks.CallbackHandler.call_event = call_ours_too
+    wrap(FOR_GOOD, callbacks.CallbackHandler, "call_event", call_ours_too)
 
 
 class _TrainerAdapter:

@@ -7,7 +7,6 @@ recognises the known calls by itself.
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import wraps
 from sys import _getframe
 from time import monotonic
@@ -20,6 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from graphcheck.agent.monitor.known_calls import KnownCalls
 from graphcheck.agent.torch_api import internals
 from graphcheck.agent.torch_api.internals import next_sequence_number
+from graphcheck.base.patching import FOR_GOOD
 
 __tracebackhide__ = True
 
@@ -66,9 +66,8 @@ def install(known_calls: KnownCalls, on_call: OnCall, on_error: Callable[[Runtim
         internals.never_compile(run_backward.__code__)
         return wraps(engine)(run_backward)
 
-    for_good = ExitStack()
     internals.never_compile(before_call.__code__)
-    internals.patch(for_good, "engine", wrap_engine)
+    internals.patch(FOR_GOOD, "engine", wrap_engine)
     register_optimizer_step_pre_hook(before_call)
 
 

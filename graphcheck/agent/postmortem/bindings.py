@@ -77,6 +77,10 @@ class Bindings:
                 return self.values(owner)
         return []
 
+    def named(self, name: str) -> list[Any]:
+        """The values of a dotted name, such as `self.hidden`."""
+        return self.values(ast.parse(name, mode="eval").body)
+
     def _mentioned(self, node: ast.AST) -> Iterator[Any]:
         if found := self.values(node):
             yield from found

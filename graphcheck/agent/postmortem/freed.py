@@ -104,9 +104,7 @@ def _kept_across_iterations(crash: CrashContext, graph: GraphSummary) -> Iterato
             for name in sorted(dataflow.inherited(dataflow.flattened(block.body))):
                 if isinstance(block, ast.FunctionDef) and "." not in name:
                     continue
-                values = [
-                    item for value in bindings.values(ast.parse(name, mode="eval").body) for item in contents(value)
-                ]
+                values = [item for value in bindings.named(name) for item in contents(value)]
                 if any(graph.holds(value) or (name in set_there and _node_of(value)) for value in values):
                     found.append(name)
             if found:

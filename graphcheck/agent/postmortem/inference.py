@@ -35,7 +35,7 @@ def _suspects(crash: CrashContext) -> Iterator[torch.Tensor]:
     for frame, span in crash.own_frames[:1]:
         statement = files.statement_at(span)
         for name in sorted(dataflow.reads(statement)) if statement else ():
-            values += Bindings.of_frame(frame).values(ast.parse(name, mode="eval").body)
+            values += Bindings.of_frame(frame).named(name)
     for value in (*values, *crash.innermost_values()):
         for item in contents(value):
             if is_a(item, torch.Tensor) and item.is_inference():

@@ -104,7 +104,7 @@ def _possible_cuts(crash: CrashContext) -> Iterator[_PossibleCut]:
 
 
 def _values(bindings: Bindings, name: str) -> list[Any]:
-    return bindings.values(ast.parse(name, mode="eval").body) if name != "self" else []
+    return bindings.named(name) if name != "self" else []
 
 
 def _has_graph(value: Any) -> bool:

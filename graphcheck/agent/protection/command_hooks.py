@@ -4,43 +4,19 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from graphcheck.agent.imports import when_imported
+from graphcheck.agent.protection.commands import DryRunPolicy
 from graphcheck.agent.protection.patches import Patch
 from graphcheck.base import system
 from graphcheck.base.patching import patch, wrap
 from graphcheck.sandbox.command_log import Command
 
 
-class Decision(NamedTuple):
-    """What becomes of a command. By default it runs."""
-
-    status: int | None = None  # with which it is to end, without running
-    noted: Command | None = None  # the policy wants to hear if it fails
-
-
-class CommandPolicy:
-    """Decides which commands run, and how. This one lets all of them run as they are."""
-
-    def decide(self, command: Any, directory: Any = None) -> Decision:
-        """`command` is a line for the shell, or a list of words."""
-        return Decision()
-
-    def note_failure(self, command: Command) -> None:
-        pass
-
-    def environment_for(self, given: Mapping[Any, Any]) -> Mapping[Any, Any]:
-        return given
-
-    def directory_for(self, given: Any) -> Any:
-        return given
-
-
-def install(policy: CommandPolicy, undo: ExitStack) -> None:
+def install(policy: DryRunPolicy, undo: ExitStack) -> None:
     replacements: dict[str, Any] = {"system": _run_line}
     replacements |= dict.fromkeys(("execv", "execve", "posix_spawn", "posix_spawnp"), _launch)
     replacements |= dict.fromkeys(("spawnv", "spawnve"), _spawn)  # only on Windows are these native
@@ -50,7 +26,7 @@ def install(policy: CommandPolicy, undo: ExitStack) -> None:
     when_imported("subprocess", functools.partial(_adapt_popen, policy, undo), undo)
 
 
-def _run_line(policy: CommandPolicy, original: Any, /, command: Any) -> Any:
+def _run_line(policy: DryRunPolicy, original: Any, /, command: Any) -> Any:
     decision = policy.decide(command)
     status = original(command if decision.status is None else f"exit {decision.status}")
     if decision.noted and status:
@@ -58,7 +34,7 @@ def _run_line(policy: CommandPolicy, original: Any, /, command: Any) -> Any:
     return status
 
 
-def _launch(policy: CommandPolicy, original: Any, /, path: Any, argv: Any, *environment: Any, **options: Any) -> Any:
+def _launch(policy: DryRunPolicy, original: Any, /, path: Any, argv: Any, *environment: Any, **options: Any) -> Any:
     status = policy.decide([path, *argv[1:]]).status
     if status is not None:
         argv = system.do_nothing(status)
@@ -68,12 +44,12 @@ def _launch(policy: CommandPolicy, original: Any, /, path: Any, argv: Any, *envi
     return original(path, argv, *environment, **options)
 
 
-def _spawn(policy: CommandPolicy, original: Any, /, mode: int, path: Any, argv: Any, *environment: Any) -> Any:
+def _spawn(policy: DryRunPolicy, original: Any, /, mode: int, path: Any, argv: Any, *environment: Any) -> Any:
     status = policy.decide([path, *argv[1:]]).status
     return original(mode, path, argv, *map(policy.environment_for, environment)) if status is None else status
 
 
-def _adapt_popen(policy: CommandPolicy, undo: ExitStack, subprocess: Any) -> None:
+def _adapt_popen(policy: DryRunPolicy, undo: ExitStack, subprocess: Any) -> None:
     running: WeakKeyDictionary[Any, Command] = WeakKeyDictionary()
 
     def execute_child(original: Any, popen: Any, *arguments: Any) -> None:

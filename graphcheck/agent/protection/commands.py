@@ -11,9 +11,8 @@ import shlex
 import traceback
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from graphcheck.agent.protection.command_hooks import CommandPolicy, Decision
 from graphcheck.agent.protection.patches import Patch
 from graphcheck.agent.torch_api import file_functions
 from graphcheck.base import system
@@ -35,7 +34,14 @@ def switch_off() -> None:
     os.environ[_OFF] = "1"
 
 
-class DryRunPolicy(CommandPolicy):
+class Decision(NamedTuple):
+    """What becomes of a command. By default it runs."""
+
+    status: int | None = None  # with which it is to end, without running
+    noted: Command | None = None  # the policy wants to hear if it fails
+
+
+class DryRunPolicy:
     """The rules for the commands of a dry run. `redirection` is None if files are not protected."""
 
     def __init__(self, scratch: Path, config: SandboxConfig, redirection: Redirection | None) -> None:
@@ -47,6 +53,7 @@ class DryRunPolicy(CommandPolicy):
         self._ours = {name: os.environ[name] for name in (VARIABLE, DRY_RUN) if name in os.environ}
 
     def decide(self, command: Any, directory: Any = None) -> Decision:
+        """`command` is a line for the shell, or a list of words."""
         if self._is_trusted(directory):  # also once commands are off: a kernel is compiled at its first launch
             return Decision()
         if _OFF in os.environ:

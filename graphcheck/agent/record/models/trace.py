@@ -10,10 +10,10 @@ import torch
 
 from graphcheck.agent.record.models import ops
 from graphcheck.agent.record.models.tape import Storages
-from graphcheck.agent.record.readers import stacks
+from graphcheck.agent.record.readers import samples, stacks
 from graphcheck.agent.record.readers.functions import Args, Kwargs, argument, tensors_in
 from graphcheck.agent.record.readers.stacks import Owner, Stack
-from graphcheck.agent.record.readers.values import is_array, storage_of
+from graphcheck.agent.record.readers.values import is_array
 from graphcheck.agent.torch_api import internals
 from graphcheck.base import op_names
 from graphcheck.base.events import ModelOp
@@ -147,8 +147,8 @@ class Difference(NamedTuple):
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    is_dense = storage_of(tensor) is not None and not (tensor.is_meta or tensor.is_quantized)
-    return is_array(tensor) and is_dense and not tensor.is_complex()
+    """Not a parameter, which no experiment changes."""
+    return is_array(tensor) and samples.is_plain(tensor)
 
 
 def distances(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:

@@ -18,22 +18,22 @@ from graphcheck.base.events import Event, InternalError, RunNote
 Rewrite: TypeAlias = Callable[[Any, tuple[Any, ...], dict[str, Any]], tuple[Any, tuple[Any, ...], dict[str, Any]]]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Listener:
     """One user of a recording, with what it wants of it."""
 
     on_event: Callable[[Event], None]
-    on_error: Callable[[BaseException], None] = lambda error: None  # PyTorch is about to raise this into the program
-    strict: bool = True  # raise where PyTorch's version check would
-    locates_non_finite: bool = False
-    is_short: bool = False  # a few steps, so every op may be read for that
-    draws_graphs: bool = False
-    measures: bool = False  # the gradient of each term
-    reruns: bool = False  # the program's code may run again to be measured, as nothing that it writes is real
-    rewrite: Rewrite | None = None  # it shares our function mode, as a second one would double the cost per op
-    checks_functions: bool = True
-    checks_models: bool = True
-    vital_steps: int = 0  # for how many steps to record the vital signs
+    on_error: Callable[[BaseException], None]  # PyTorch is about to raise this into the program
+    strict: bool  # raise where PyTorch's version check would
+    locates_non_finite: bool
+    is_short: bool  # a few steps, so every op may be read for that
+    draws_graphs: bool
+    measures: bool  # the gradient of each term
+    reruns: bool  # the program's code may run again to be measured, as nothing that it writes is real
+    rewrite: Rewrite | None  # it shares our function mode, as a second one would double the cost per op
+    checks_functions: bool
+    checks_models: bool
+    vital_steps: int  # for how many steps to record the vital signs
 
 
 class Sink:

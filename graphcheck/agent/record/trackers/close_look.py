@@ -54,7 +54,6 @@ class CloseLook:
             self.activations,
         )
         self._context = context
-        self._tensors = tensors
         self._optimizers = optimizers
         self._kinds: set[object] = set()
         self._awaited: dict[object, int] = {}  # how often each new kind has yet to come back

@@ -13,10 +13,9 @@ import torch
 
 from graphcheck.agent.record.derivatives import comparison
 from graphcheck.agent.record.derivatives.calls import RealCall
-from graphcheck.agent.record.readers import custom_functions, values
+from graphcheck.agent.record.readers import custom_functions, samples, values
 from graphcheck.agent.record.readers.functions import Args, Kwargs, tensors_in
 from graphcheck.agent.record.readers.stacks import Stack
-from graphcheck.agent.record.readers.values import is_array
 from graphcheck.agent.record.rerun.rerun import Refused, Rerun
 from graphcheck.agent.record.state.context import Context
 from graphcheck.agent.record.state.graph import node_of, walk
@@ -95,7 +94,7 @@ class FunctionChecks:
         tensors = tensors_in(args)
         if not self._context.reruns:
             return "would have to run again, which only a dry run with weights and no real files allows"
-        if tensors_in(kwargs.values()) or not all(map(_is_plain, tensors)) or values.is_capturing():
+        if tensors_in(kwargs.values()) or not all(map(samples.is_plain, tensors)) or values.is_capturing():
             return "is given tensors that cannot be varied"
         if sum(tensor.numel() for tensor in tensors) > _MOST_ELEMENTS:
             return "is given too much to copy"
@@ -105,7 +104,7 @@ class FunctionChecks:
         outputs = result if isinstance(result, tuple) else (result,)
         own = [each if isinstance(each, torch.Tensor) and node_of(each) is node else None for each in outputs]
         tensors = tensors_in(own)
-        if not all(map(_is_plain, tensors)) or sum(tensor.numel() for tensor in tensors) > _MOST_ELEMENTS:
+        if not all(map(samples.is_plain, tensors)) or sum(tensor.numel() for tensor in tensors) > _MOST_ELEMENTS:
             self._not_judged(call.real.function, "returns too much to copy, or tensors that are not plain")
             return
         call.real.outputs = list(map(_copy, own))
@@ -117,7 +116,7 @@ class FunctionChecks:
             return
         has_second_order = torch.is_grad_enabled()
         with self._sink.guard():
-            if all(each is None or _is_plain(each) for each in upstream):  # a batch of gradients is not
+            if all(each is None or samples.is_plain(each) for each in upstream):  # a batch of gradients is not
                 call.real.upstream = list(map(_copy, upstream))
                 call.real.has_second_order = has_second_order
                 call.real.upstream_has_graph = any(each.requires_grad for each in tensors_in(upstream))
@@ -203,11 +202,6 @@ class FunctionChecks:
 
 def _is_code(value: object) -> bool:
     return callable(value) or (isinstance(value, (list, tuple)) and any(map(callable, value)))
-
-
-def _is_plain(tensor: torch.Tensor) -> bool:
-    is_dense = values.storage_of(tensor) is not None and not (tensor.is_meta or tensor.is_quantized)
-    return (is_array(tensor) or type(tensor) is torch.nn.Parameter) and is_dense and not tensor.is_complex()
 
 
 def _copy(value: Any) -> Any:

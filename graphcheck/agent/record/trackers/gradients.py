@@ -136,7 +136,7 @@ class Gradients:
         """Report the gradients in `mask` that were cleared unseen, and give the magnitudes of those in `measure`."""
         with _lock:
             mask &= self._claims.get(threading.get_ident(), 0)
-            filled = self._gradients(mask)
+            filled = self.claimed(mask)
         if not mask:
             return {}
         measured = {bit: gradient for bit, gradient in filled.items() if bit & measure}
@@ -228,7 +228,7 @@ class Gradients:
             run.stamps = {bit: stamp for bit, stamp in run.stamps.items() if not bit & mask}
         # A gradient that is cleared before any step may have overflowed, which is a good reason to drop it.
         if unused := mask & self.since_any_step & self.has_grad:
-            gradients = list(self._gradients(unused).values())
+            gradients = list(self.claimed(unused).values())
             if any(map(math.isnan, values.magnitudes(gradients))):
                 self._cleared_non_finite = True
         self._note("clear", stack, mask)
@@ -255,11 +255,11 @@ class Gradients:
     def _owner_of(self, tensor: torch.Tensor) -> Mask:
         """The leaf whose `.grad` this tensor is, or is an alias of."""
         if (addresses := self._addresses.get(threading.get_ident())) is None:
-            addresses = {_address(gradient): bit for bit, gradient in self._gradients(self.accumulated).items()}
+            addresses = {_address(gradient): bit for bit, gradient in self.claimed(self.accumulated).items()}
             self._addresses[threading.get_ident()] = addresses
         address = _address(tensor)
         if address in addresses:
-            for bit, gradient in self._gradients(addresses[address]).items():
+            for bit, gradient in self.claimed(addresses[address]).items():
                 if _address(gradient) == address and gradient.numel() == tensor.numel():
                     return bit
         return 0
@@ -268,16 +268,12 @@ class Gradients:
         """The leaves whose `.grad` is a part of one flat buffer."""
         if (storage := values.storage_of(buffer)) is None:
             return 0
-        gradients = self._gradients(self.has_grad).items()
+        gradients = self.claimed(self.has_grad).items()
         inside = ((bit, gradient) for bit, gradient in gradients if values.storage_of(gradient) is storage)
         return sum(bit for bit, gradient in inside if Region.of(buffer).contains(Region.of(gradient)))
 
     def claimed(self, mask: Mask) -> dict[Mask, torch.Tensor]:
-        """For other trackers, which must not read a `.grad` that another thread may be clearing."""
-        return self._gradients(mask)
-
-    def _gradients(self, mask: Mask) -> dict[Mask, torch.Tensor]:
-        """Those that are set, of the leaves that this thread has claimed."""
+        """The gradients that are set, of the leaves that this thread has claimed. Another may be clearing the rest."""
         with _lock:
             leaves = self._alive(mask & self._claims.get(threading.get_ident(), 0))
             return {bit: gradient for bit, leaf in leaves if (gradient := leaf.grad) is not None}

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from graphcheck.agent.record.readers import glimpses
+from graphcheck.agent.record.readers import samples
 from graphcheck.agent.record.state.context import Context
 from graphcheck.agent.record.state.graph import KEY, node_of, operands_of
 from graphcheck.agent.record.state.marks import Activation
@@ -143,7 +143,7 @@ def _classes(seen: SeenOp) -> LossInput | None:
     scores, target = seen.inputs[:2]
     layer, source = _last_layer(scores)
     if scores.ndim == 1:
-        labels = glimpses.elements(target) if target.shape == scores.shape else []
+        labels = samples.elements(target) if target.shape == scores.shape else []
         is_one_for_each = all(label == int(label) for label in labels if math.isfinite(label)) and sum(labels) > 1
         if layer == "linear" and source[-1:] == (1,) and is_one_for_each:
             return _found(seen, "batch as classes")
@@ -152,7 +152,7 @@ def _classes(seen: SeenOp) -> LossInput | None:
         return _found(seen, "single class") if layer != "linear" or source[-1:] == (1,) else None
     ignored = seen.kwargs.get("ignore_index")
     if scores.shape[1] == 2 and ignored in (0, 1) and not target.is_floating_point():
-        labels = glimpses.elements(target)
+        labels = samples.elements(target)
         if ignored in labels:
             return _found(seen, "ignored class", number=ignored, share=labels.count(ignored) / len(labels))
     return None
@@ -160,7 +160,7 @@ def _classes(seen: SeenOp) -> LossInput | None:
 
 def _not_logits(seen: SeenOp, activation: Activation | None) -> LossInput | None:
     scores = seen.inputs[0]
-    sample = glimpses.elements(scores)
+    sample = samples.elements(scores)
     if not sample:
         return None
     extremes = min(sample), max(sample)
@@ -169,19 +169,19 @@ def _not_logits(seen: SeenOp, activation: Activation | None) -> LossInput | None
     if activation and activation.name in ("sigmoid", "softmax", "tanh"):
         return _found(seen, "squashed", extremes=extremes, bounds=BOUNDS[activation.name])
     is_written_out = _last_layer(scores)[0] in ("div", "exp") and scores.ndim > 1
-    if seen.op.name == "cross_entropy" and is_written_out and glimpses.is_distribution(scores, 1):
+    if seen.op.name == "cross_entropy" and is_written_out and samples.is_distribution(scores, 1):
         return _found(seen, "squashed", extremes=extremes, bounds=(0.0, 1.0))
     return None
 
 
 def _not_log_probabilities(seen: SeenOp) -> LossInput | None:
     scores = seen.inputs[0]
-    sample = glimpses.elements(scores)
+    sample = samples.elements(scores)
     if not sample or max(sample) <= 0 or (seen.op.name == "nll_loss" and not _is_reduced(seen)):
         return None
     extremes = min(sample), max(sample)
     layer = _last_layer(scores)[0]
-    if layer == "sigmoid" or glimpses.distribution_axes(scores):
+    if layer == "sigmoid" or samples.distribution_axes(scores):
         return _found(seen, "probabilities", extremes=extremes)
     if layer in ("linear", "relu", *_CONVOLUTIONS):
         return _found(seen, "raw scores", extremes=extremes, share=sum(each > 0 for each in sample) / len(sample))
@@ -193,11 +193,11 @@ def _class_axis(seen: SeenOp) -> LossInput | None:
     if scores.ndim < 2:
         return None
     if seen.op.name == "nll_loss":
-        axes = glimpses.distribution_axes(scores, in_logs=True)
+        axes = samples.distribution_axes(scores, in_logs=True)
         if axes and 1 not in axes:
             return _found(seen, "normalised axis", number=axes[-1])
     if target.shape == scores.shape and scores.ndim > 2:
-        axes = glimpses.distribution_axes(target)
+        axes = samples.distribution_axes(target)
         if axes and 1 not in axes:
             return _found(seen, "target axis", number=axes[-1])
         return None
@@ -216,13 +216,13 @@ def _class_axis(seen: SeenOp) -> LossInput | None:
 
 def _divergence_target(seen: SeenOp) -> LossInput | None:
     target = seen.inputs[1]
-    if seen.kwargs.get("log_target") and glimpses.distribution_axes(target):
-        sample = glimpses.elements(target)
+    if seen.kwargs.get("log_target") and samples.distribution_axes(target):
+        sample = samples.elements(target)
         return _found(seen, "log target", extremes=(min(sample), max(sample)))
     if seen.inputs[0].shape != target.shape:
         return None
-    own = glimpses.distribution_axes(seen.inputs[0], in_logs=True)
-    wanted = glimpses.distribution_axes(target, in_logs=bool(seen.kwargs.get("log_target")))
+    own = samples.distribution_axes(seen.inputs[0], in_logs=True)
+    wanted = samples.distribution_axes(target, in_logs=bool(seen.kwargs.get("log_target")))
     if own and wanted and set(own).isdisjoint(wanted):
         return _found(seen, "normalised axis", number=own[-1])
     return None
@@ -231,7 +231,7 @@ def _divergence_target(seen: SeenOp) -> LossInput | None:
 def _bad_labels(seen: SeenOp) -> LossInput | None:
     if seen.kwargs.get("weight") is not None or not _is_reduced(seen):
         return None
-    labels = glimpses.elements(seen.inputs[1])
+    labels = samples.elements(seen.inputs[1])
     outside = [label for label in labels if label < -_MARGIN or label > 1 + _MARGIN]
     if not outside:
         return None
@@ -242,8 +242,8 @@ def _out_of_range(
     seen: SeenOp, activation: Activation, prediction: torch.Tensor, target: torch.Tensor
 ) -> LossInput | None:
     low, high = BOUNDS[activation.name]
-    targets = list(filter(math.isfinite, glimpses.elements(target)))
-    predictions = glimpses.elements(prediction)
+    targets = list(filter(math.isfinite, samples.elements(target)))
+    predictions = samples.elements(prediction)
     if not targets or not predictions or min(predictions) < low or max(predictions) > high:
         return None
     size = math.hypot(*targets) / math.sqrt(len(targets))

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 
-from graphcheck.agent.record.readers import glimpses, running_modules, stacks
+from graphcheck.agent.record.readers import running_modules, samples, stacks
 from graphcheck.agent.record.readers.running_modules import ModuleCall, is_training
 from graphcheck.agent.record.readers.stacks import Stack
 from graphcheck.agent.record.state.context import Context
@@ -203,7 +203,7 @@ class Modes:
         evidence, draws = self._active[seen.stack]
         if calls[-1].inputs and len(draws) < 256:
             given = seen.op.upstream, id(calls[is_training(calls[0].module)].module)
-            batch = given, *glimpses.elements(calls[-1].inputs[0], 32)
+            batch = given, *samples.elements(calls[-1].inputs[0], 32)
             draws[batch] += 1
             if draws[batch] == _DRAWS_OF_MONTE_CARLO:
                 self._sink.emit(Withdrawn(evidence))

@@ -8,7 +8,7 @@ from typing import Literal
 
 import torch
 
-from graphcheck.agent.record.readers import glimpses, stacks
+from graphcheck.agent.record.readers import samples, stacks
 from graphcheck.agent.record.readers.stacks import Stack
 from graphcheck.agent.record.readers.values import storage_of
 from graphcheck.agent.record.state.context import Context
@@ -156,4 +156,4 @@ class SavedWeights:
 
 
 def _sample(tensor: torch.Tensor) -> tuple[float, ...]:
-    return tuple(glimpses.elements(tensor, _SAMPLE))
+    return tuple(samples.elements(tensor, _SAMPLE))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from graphcheck.agent.record.readers import glimpses
+from graphcheck.agent.record.readers import samples
 from graphcheck.agent.record.state.context import Context
 from graphcheck.agent.record.state.graph import op_of
 from graphcheck.agent.record.state.seen_op import SeenOp, when_trained
@@ -38,13 +38,13 @@ class TargetCounts:
                 self._tensors.of(seen.result).is_count = True
         elif name in ("cross_entropy", "nll_loss") and seen.op.is_mean:
             target = seen.inputs[1]
-            if not target.is_floating_point() and glimpses.is_readable(target):
-                count = glimpses.count_other_than(target, seen.kwargs.get("ignore_index", -100))
+            if not target.is_floating_point() and samples.has_values(target):
+                count = samples.count_other_than(target, seen.kwargs.get("ignore_index", -100))
                 self._emit_if_trained(seen, count, is_masked=count < target.numel())
         elif name == "div" and len(seen.inputs) == 2 and self._is_count(seen.inputs[1]):
             summed = op_of(seen.inputs[0])
             if summed and summed.name == "sum":
-                for total in glimpses.elements(seen.inputs[1]):
+                for total in samples.elements(seen.inputs[1]):
                     if abs(total - round(total, 0)) < 1e-3:  # otherwise it is a sum of weights
                         self._emit_if_trained(seen, total, is_masked=True)
 
@@ -58,7 +58,7 @@ class TargetCounts:
         reaches = self._tensors.leaves(seen.op.upstream & self._tensors.parameters)
 
         def emit(gradient: torch.Tensor) -> None:
-            for weight in glimpses.elements(gradient):
+            for weight in samples.elements(gradient):
                 self._sink.emit(TargetCount(site, reaches, count, is_masked, weight))
 
         when_trained(self._context, self._sink, seen.result, emit)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from graphcheck.agent.record.readers import glimpses, running_modules, stacks
+from graphcheck.agent.record.readers import running_modules, samples, stacks
 from graphcheck.agent.record.readers.running_modules import ModuleCall
 from graphcheck.agent.record.readers.stacks import Stack
 from graphcheck.agent.record.state.op import CutKey
@@ -66,7 +66,7 @@ class TrainModeScores:
             self.open[cuts[-1]] = stretch
         if stretch.counted_by != counted_by or stretch.is_refuted:
             return
-        batch = tuple(value for given in calls[-1].inputs[:2] for value in glimpses.elements(given, 128))
+        batch = tuple(value for given in calls[-1].inputs[:2] for value in samples.elements(given, 128))
         if not batch or batch in stretch.batches:
             self._refute(stretch)
         stretch.batches.add(batch)

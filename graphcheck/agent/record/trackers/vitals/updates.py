@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from graphcheck.agent.record.readers import values
+from graphcheck.agent.record.readers import samples, values
 from graphcheck.agent.record.state.tensors import TensorTable
 from graphcheck.agent.torch_api import internals
 
@@ -28,11 +28,11 @@ def sample(parameters: list[torch.Tensor]) -> list[Sample]:
         return [Sample(parameter, _part(parameter).clone()) for parameter in readable]
 
 
-def by_module(samples: list[Sample], tensors: TensorTable) -> dict[str, tuple[float, float]]:
+def by_module(taken: list[Sample], tensors: TensorTable) -> dict[str, tuple[float, float]]:
     """The norm of the change, and that of the weights. A module is the one that holds a parameter itself."""
     squares: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
     with internals.without_torch_dispatch():
-        for parameter, before in samples:
+        for parameter, before in taken:
             after = _part(parameter)
             if after.shape != before.shape:
                 continue
@@ -45,5 +45,5 @@ def by_module(samples: list[Sample], tensors: TensorTable) -> dict[str, tuple[fl
 
 
 def _part(parameter: torch.Tensor) -> torch.Tensor:
-    stride = parameter.numel() // _MOST_ELEMENTS | 1
+    stride = samples.spacing(parameter.numel(), _MOST_ELEMENTS)
     return parameter.detach().reshape(-1)[::stride]
