@@ -89,7 +89,8 @@ def _last_own_line(error: BaseException) -> Span | None:
     installed = (os.path.dirname(os.__file__) + os.sep, PACKAGE_FOLDER)
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
         file = frame.f_code.co_filename
-        if os.path.exists(file) and not file.startswith(installed) and "site-packages" not in file:
+        is_installed = file.startswith(installed) or "site-packages" in file or "dist-packages" in file
+        if os.path.exists(file) and not is_installed:
             return Span(os.path.abspath(file), line, line)
     return None
 

@@ -185,6 +185,14 @@ def test_the_map_has_a_key_and_marks_what_is_wrong(check):
     assert "<title>" not in picture.render(dead, "modules")
 
 
+def test_a_crash_inside_a_library_of_debians_python_is_shown_at_the_users_line(project):
+    project("def fail(): raise ValueError('no data')", "dist-packages/reader.py", prelude="")
+    path = project("import sys; sys.path.insert(0, 'dist-packages'); import reader\nreader.fail()\n", prelude="")
+    command_in_forks(path, "run", "--html", "page.html")
+
+    assert "<mark>   2 | reader.fail()</mark>" in Path("page.html").read_text()
+
+
 def test_the_page_of_a_crash_has_the_error_and_its_line(project):
     path = project("""
         net = nn.Linear(4, 1)
