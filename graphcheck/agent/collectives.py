@@ -166,7 +166,9 @@ class CollectiveWatch:
 
     def _catch_up(self) -> None:
         """Adds what native code has begun since the last look."""
-        for name, group in distributed.groups().items() if self._place and not self._calls else ():
+        if not self._place or self._calls:
+            return
+        for name, group in distributed.groups().items():
             log = self._logs.setdefault(name, _Log())
             made = distributed.calls_made(group)
             for _ in range(made - log.native_calls):
@@ -193,7 +195,9 @@ class CollectiveWatch:
                     [self._waits, *(log.count for log in self._logs.values())],
                 )
                 is_idle = time.process_time() - cpu_seconds < _IDLE_SHARE * _SECONDS_BETWEEN_LOOKS
-                before, still_for, cpu_seconds = now, still_for + 1 if now == before else 0, time.process_time()
+                cpu_seconds = time.process_time()
+                still_for = still_for + 1 if now == before else 0
+                before = now
                 if still_for < _LOOKS_TO_STALL:
                     self._send("running", None)
                 else:

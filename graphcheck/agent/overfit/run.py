@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import pickle
+from itertools import permutations
 
 from graphcheck.agent.check import Check
 from graphcheck.agent.cpu_fallback import remapping
@@ -14,6 +15,7 @@ from graphcheck.agent.torch_api import internals
 from graphcheck.base.channel import Channel
 from graphcheck.base.events import Backward, BackwardEnd, Event, Step
 from graphcheck.lint import overfit, phrases
+from graphcheck.lint.analysis.grad_history import OptimizerHistory
 from graphcheck.lint.findings import Overfit
 from graphcheck.lint.gradient_map import GradientMap
 from graphcheck.lint.vital_signs import VitalSigns
@@ -76,20 +78,22 @@ class OverfitRun:
 
     def _obstacle(self) -> str | None:
         histories = [each for each in self._check.analysis.grad_history.optimizer_histories.values() if each.steps]
-        for history in histories:
-            for other in histories:
-                for call, _ in history.applied.values():
-                    is_judge = call.reaches & other.optimizer.parameters and call.site not in other.fed_by
-                    is_frozen_judge = any(cut.kind == "frozen" and cut.leaves & other.updated for cut in call.cuts)
-                    if (
-                        other is not history
-                        and (is_judge or is_frozen_judge)
-                        and call.nearest.isdisjoint(history.updated)
-                    ):
-                        return (
-                            f"the loss of {history.optimizer.name} is judged by a network that {other.optimizer.name} "
-                            "trains, as in a GAN or an actor-critic, and so has no floor"
-                        )
+        for history, other in permutations(histories, 2):
+            if _is_judged_by(history, other):
+                return (
+                    f"the loss of {history.optimizer.name} is judged by a network that {other.optimizer.name} "
+                    "trains, as in a GAN or an actor-critic, and so has no floor"
+                )
         if self._steps > _STEPS_TO_COMPARE and not self._batches.is_training_on_one and not self._inputs.is_one_batch:
             return "the batches do not come from a DataLoader, so the first could not be repeated"
         return None
+
+
+def _is_judged_by(history: OptimizerHistory, other: OptimizerHistory) -> bool:
+    """Whether a loss of one optimizer ends in the other's network, without training that network."""
+    for call, _ in history.applied.values():
+        passes_through = call.reaches & other.optimizer.parameters and call.site not in other.fed_by
+        passes_frozen = any(cut.kind == "frozen" and cut.leaves & other.updated for cut in call.cuts)
+        if (passes_through or passes_frozen) and call.nearest.isdisjoint(history.updated):
+            return True
+    return False

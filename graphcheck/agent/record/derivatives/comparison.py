@@ -76,7 +76,7 @@ class _Comparison:
         if is_other:  # a backward may be right only while all outputs have the same weight
             found = self._differences(first, first.inputs, positions, self._random_like(self._upstream))
         if found:
-            if first.approximates or self._bends_upstream() or self._has_guide():
+            if first.approximates or self._is_nonlinear_in_upstream() or self._has_backward_only_input():
                 raise _Deliberate
             return [each._replace(needs_other_upstream=is_other) for each in found]
         if not real.has_second_order:
@@ -172,10 +172,10 @@ class _Comparison:
     def _is_input(self, value: object) -> bool:
         return any(value is self._real.args[position] for position in self._real.positions)
 
-    def _bends_upstream(self) -> bool:
+    def _is_nonlinear_in_upstream(self) -> bool:
         """A derivative is linear in the upstream gradient. Clipping it is not, and ignoring it is a mistake."""
         factors = (1.0, -1.0, 1e3, 1e-3)
-        runs = [self._present([gradient * factor for gradient in self._upstream]) for factor in factors]
+        runs = [self._gradients_for([gradient * factor for gradient in self._upstream]) for factor in factors]
         for results in zip(*runs, strict=True):
             unscaled = [result / factor for result, factor in zip(results, factors, strict=True)]
             is_linear = _are_close(unscaled, [results[0]] * len(factors), 0.02)
@@ -183,23 +183,23 @@ class _Comparison:
                 return True
         return False
 
-    def _has_guide(self) -> bool:
+    def _has_backward_only_input(self) -> bool:
         """Whether a tensor steers the backward and not the forward, as a fixed feedback matrix does."""
         first = self._first
-        outputs, gradients = first.values(first.inputs), self._present(self._upstream)
+        outputs, gradients = first.values(first.inputs), self._gradients_for(self._upstream)
         for position, value in enumerate(first.args):
             if position in self._real.positions or not (isinstance(value, torch.Tensor) and value.is_floating_point()):
                 continue
             first.args[position] = value * (1 + 0.1 * self._random_like([value])[0])
             try:
                 is_unused = all(map(torch.equal, first.values(first.inputs), outputs))
-                if is_unused and not all(map(torch.equal, self._present(self._upstream), gradients)):
+                if is_unused and not all(map(torch.equal, self._gradients_for(self._upstream), gradients)):
                     return True
             finally:
                 first.args[position] = value
         return False
 
-    def _present(self, upstream: Tensors) -> Tensors:
+    def _gradients_for(self, upstream: Tensors) -> Tensors:
         return [gradient for gradient in self._first.gradients(self._first.inputs, upstream) if gradient is not None]
 
     def _random_like(self, tensors: Tensors) -> Tensors:

@@ -74,7 +74,7 @@ def _next_samples(replay: Replay) -> Change:
     """Each sample gets the inputs of its neighbour."""
     rows = len(replay.unchanged.target)
     inputs = {}
-    for slot, tensor in replay.way.inputs.items():
+    for slot, tensor in replay.path.inputs.items():
         if trace.is_plain(tensor) and tensor.dim():
             is_second = tensor.shape[0] != rows and tensor.shape[1:2] == (rows,)
             inputs[slot] = tensor.roll(1, 1 if is_second else 0)

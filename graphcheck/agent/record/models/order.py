@@ -70,13 +70,13 @@ def sequences(replay: Replay) -> list[list[Sequence]]:
     """
     outcome = replay.unchanged
     candidates: dict[int | Slot, torch.Tensor] = {}
-    if replay.way.loss.name in ops.CLASS_LOSSES and not outcome.target.is_floating_point():
+    if replay.path.loss.name in ops.CLASS_LOSSES and not outcome.target.is_floating_point():
         if outcome.prediction.dim() > 1:
             for number, lookup in enumerate(outcome.lookups):
                 if lookup.tokens.dim() in (1, 2):
                     candidates[number] = lookup.tokens
     elif outcome.prediction.shape == outcome.target.shape:
-        for slot, tensor in replay.way.inputs.items():
+        for slot, tensor in replay.path.inputs.items():
             if trace.is_plain(tensor) and tensor.is_floating_point() and tensor.dim() > 1:
                 candidates[slot] = tensor
     found = []
@@ -97,8 +97,8 @@ def _alignments(replay: Replay, source: int | Slot, tensor: torch.Tensor) -> Ite
     counted = torch.ones_like(target, dtype=torch.bool)
     if replay.unchanged.ignored is not None:
         counted &= target != replay.unchanged.ignored
-    if replay.way.loss.counted is not None and replay.way.loss.counted.numel() == target.numel():
-        counted &= replay.way.loss.counted.cpu().reshape(target.shape)
+    if replay.path.loss.counted is not None and replay.path.loss.counted.numel() == target.numel():
+        counted &= replay.path.loss.counted.cpu().reshape(target.shape)
     for is_time_first in (False, True)[: min(2, tensor.dim())]:
         values = _laid_out(tensor.cpu(), is_time_first)
         samples, length, features = values.shape

@@ -54,7 +54,7 @@ def _of_counted(replay: Replay, moves: torch.Tensor) -> torch.Tensor:
     target, ignored = replay.unchanged.target, replay.unchanged.ignored
     if ignored is not None and moves.dim() == target.dim() + 1 > 1:
         moves = moves.amax(1) * (target != ignored)
-    counted = replay.way.loss.counted
+    counted = replay.path.loss.counted
     return moves * counted.view(moves.shape) if counted is not None and counted.numel() == moves.numel() else moves
 
 
@@ -87,7 +87,7 @@ def _is_declared(replay: Replay, lookup: Lookup, token: int) -> bool:
     if token in (lookup.padding, replay.unchanged.ignored):
         return True
     is_padding = (lookup.tokens == token).cpu()
-    for tensor in replay.way.inputs.values():
+    for tensor in replay.path.inputs.values():
         if trace.is_plain(tensor) and tensor.shape == is_padding.shape:
             is_zero = (tensor == 0).cpu()
             is_mask = bool(((tensor == 0) | (tensor == 1)).all())

@@ -1,4 +1,4 @@
-"""Goes the way from a batch to its loss again, with some change, and gives what reaches the loss."""
+"""Repeats the calls that lead from a batch to its loss, with some change, and gives what reaches the loss."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from graphcheck.agent.record.models import nested, ops, trace
-from graphcheck.agent.record.models.tape import Call, Slot, Way
+from graphcheck.agent.record.models.tape import Call, PathToLoss, Slot
 from graphcheck.agent.record.models.trace import Difference, Trace
 from graphcheck.agent.record.readers import functions, stacks
 from graphcheck.agent.record.readers.functions import Args, Kwargs, Role, tensors_in
@@ -56,12 +56,12 @@ class Outcome(NamedTuple):
 class Replay:
     """Calls one model for the experiments. Dropout is off, and batch norm keeps the unchanged batch's statistics."""
 
-    def __init__(self, way: Way, rerun: Rerun) -> None:
-        self.way = way
+    def __init__(self, path: PathToLoss, rerun: Rerun) -> None:
+        self.path = path
         self._rerun = rerun
         self._statistics: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._trace: Trace | None = None
-        self._buffers = _buffers_of(way)
+        self._buffers = _buffers_of(path)
         self.unchanged = self.run(Change())
         prediction = self.unchanged.prediction
         if not prediction.isfinite().any():
@@ -94,14 +94,14 @@ class Replay:
         return prediction
 
     def run(self, change: Change, traced: Trace | None = None) -> Outcome:
-        mode = _ReplayMode(self.way, change, self._statistics, traced)
-        values = {slot: tensor.clone() for slot, tensor in {**self.way.inputs, **change.inputs}.items()}
+        mode = _ReplayMode(self.path, change, self._statistics, traced)
+        values = {slot: tensor.clone() for slot, tensor in {**self.path.inputs, **change.inputs}.items()}
         if traced:
             traced.add("", (), (), {}, list(values.values()))
         try:
             with self._rerun.undone() as undo, torch.no_grad():
                 undo.keep(*self._buffers)  # native code may write them, as a quantiser's observer does
-                for call in self.way.calls:
+                for call in self.path.calls:
                     _repeat(call, values, mode, undo)
         except Refused as refusal:
             raise NoVerdict(f"it {refusal}") from None
@@ -112,10 +112,10 @@ class Replay:
         return mode.outcome
 
 
-def _buffers_of(way: Way) -> list[torch.Tensor]:
+def _buffers_of(path: PathToLoss) -> list[torch.Tensor]:
     """It refuses a model whose state lies where a rerun could not put it back."""
     buffers = {}
-    outermost = {id(call.function): call.function for call in way.calls if not call.name}
+    outermost = {id(call.function): call.function for call in path.calls if not call.name}
     for model in outermost.values():
         for module in torch.nn.Module.modules(model):
             if isinstance(module, torch.jit.ScriptModule):
@@ -155,14 +155,18 @@ class _ReplayMode(WholeCallMode):
     """Makes the change, holds still what may join samples, and takes what the loss is given."""
 
     def __init__(
-        self, way: Way, change: Change, statistics: list[tuple[torch.Tensor, torch.Tensor]], traced: Trace | None
+        self,
+        path: PathToLoss,
+        change: Change,
+        statistics: list[tuple[torch.Tensor, torch.Tensor]],
+        traced: Trace | None,
     ) -> None:
         self.outcome: Outcome | None = None
-        self._loss = way.loss
+        self._loss = path.loss
         self._change = change
         self._statistics = statistics
         self._trace = traced
-        self._call = way.calls[0]
+        self._call = path.calls[0]
         self._lookups: list[Lookup] = []
         self._norms = self._losses = self._depth = 0
 

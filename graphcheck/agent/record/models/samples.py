@@ -53,7 +53,7 @@ def main_input(replay: Replay) -> Slot:
     """The one to change: the first that looks like data, and not like a mask, a length or the targets."""
     target = replay.unchanged.target
     ranks = {}
-    for slot, tensor in replay.way.inputs.items():
+    for slot, tensor in replay.path.inputs.items():
         if not trace.is_plain(tensor) or not tensor.dim() or not tensor.numel():
             continue
         low, high = tensor.min(), tensor.max()
@@ -69,7 +69,7 @@ def main_input(replay: Replay) -> Slot:
 
 def test(replay: Replay, sizes: BatchSizes, layouts: Layouts) -> SamplesJoined | None:
     slot = main_input(replay)
-    shape = tuple(replay.way.inputs[slot].shape)
+    shape = tuple(replay.path.inputs[slot].shape)
     axes, known_from = _batch_axes(shape, tuple(replay.unchanged.target.shape), sizes)
     joined = {}
     may_be_time = False  # the first is joined, and the samples of the other stay apart
@@ -95,7 +95,7 @@ def test(replay: Replay, sizes: BatchSizes, layouts: Layouts) -> SamplesJoined |
     if may_be_time and not reshape:
         raise NoVerdict(_NO_BATCH)
     how = "reshape" if reshape else _how(halves, op, later)
-    witness = _witness(replay, slot, axis) if how != "other" else None
+    most_moved = _most_moved_sample(replay, slot, axis) if how != "other" else None
     return SamplesJoined(
         layouts.describe(op),
         how,
@@ -103,8 +103,8 @@ def test(replay: Replay, sizes: BatchSizes, layouts: Layouts) -> SamplesJoined |
         axis,
         shape,
         known_from,
-        witness[0] if witness else None,
-        witness[1] if witness else joined[axis],
+        most_moved[0] if most_moved else None,
+        most_moved[1] if most_moved else joined[axis],
         replay.largest,
         _expecting_time_first(later, shape[axis], layouts),
     )
@@ -151,13 +151,13 @@ def _split(samples: int) -> int:
 
 
 def _halves(replay: Replay, slot: Slot, axis: int) -> tuple[Change, Change]:
-    split = _split(replay.way.inputs[slot].shape[axis])
+    split = _split(replay.path.inputs[slot].shape[axis])
     return _replaced(replay, slot, axis, slice(split)), _replaced(replay, slot, axis, slice(split, None))
 
 
 def _replaced(replay: Replay, slot: Slot, axis: int, samples: slice) -> Change:
     """They take the values of other samples, as only those are sure to be valid."""
-    values = replay.way.inputs[slot]
+    values = replay.path.inputs[slot]
     others = values.roll(values.shape[axis] // 2, axis)
     if not values.is_floating_point() and values.dim() == 2 and values.max() > 1:
         others = others.where((values != 0) & (others != 0), values)  # lengths that are read from the padding stay
@@ -166,9 +166,9 @@ def _replaced(replay: Replay, slot: Slot, axis: int, samples: slice) -> Change:
     return Change({slot: changed})
 
 
-def _witness(replay: Replay, slot: Slot, axis: int) -> tuple[int, float] | None:
+def _most_moved_sample(replay: Replay, slot: Slot, axis: int) -> tuple[int, float] | None:
     """The other sample that moves most with sample 0, and how far, if the predictions have a row for each."""
-    samples = replay.way.inputs[slot].shape[axis]
+    samples = replay.path.inputs[slot].shape[axis]
     if replay.unchanged.prediction.shape[:1] != (samples,):
         return None
     rows = replay.moves(_replaced(replay, slot, axis, slice(1))).reshape(samples, -1).amax(1)[1:]

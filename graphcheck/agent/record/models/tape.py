@@ -1,4 +1,4 @@
-"""Notes the way from a batch to its losses, so that it can be gone again.
+"""Notes the calls that lead from a batch to its losses, so that they can be repeated.
 
 A model may be one module, several in a row, or layers and ops in a plain function. So the tape holds the outermost
 calls of modules, and the ops between them. It holds no tensor that has a graph.
@@ -68,7 +68,7 @@ class Loss:
     counted: torch.Tensor | None = None  # if it is not reduced: which of its elements got a gradient
 
 
-class Way(NamedTuple):
+class PathToLoss(NamedTuple):
     """The calls that lead to one loss, and the tensors that they start from."""
 
     calls: list[Call]
@@ -163,7 +163,7 @@ class Tape:
         elif op.name in ops.MAGNITUDES and (slot := self._slot_of(inputs[0])) in self._differences:
             self._follow(self._differences.pop(slot), outputs[0])
 
-    def way_to(self, loss: Loss) -> Way:
+    def path_to(self, loss: Loss) -> PathToLoss:
         calls = [loss.call]
         needed = set(loss.call.reads)
         for call in reversed(self._calls[: self._calls.index(loss.call)]):
@@ -181,7 +181,7 @@ class Tape:
         for module in {id(call.function): call.function for call in calls if not call.name}.values():
             for part in torch.nn.Module.modules(module):
                 weights += tensors_in((*internals.module_members(part)[1].values(), *vars(part).values()))
-        return Way(calls, inputs, loss, self._mask_of(weights) & loss.behind)
+        return PathToLoss(calls, inputs, loss, self._mask_of(weights) & loss.behind)
 
     def _follow(self, loss: Loss, result: torch.Tensor) -> None:
         if (node := node_of(result)) is not None:

@@ -10,7 +10,7 @@ import torch
 from graphcheck.agent.record.readers import values
 from graphcheck.agent.record.state.context import Context
 from graphcheck.agent.record.state.graph import KEY, node_of, walk
-from graphcheck.agent.record.state.op import Mask, Op
+from graphcheck.agent.record.state.op import Mask, Op, union
 from graphcheck.agent.record.state.saves import Save
 from graphcheck.agent.record.state.tensors import TensorTable
 from graphcheck.agent.torch_api import internals
@@ -32,19 +32,21 @@ class AutocastCache:
         if not _cache_is_open():
             return []
         weights = [t for t in tensors if t.requires_grad and t.is_leaf]
-        # An alias from `.data` or `.detach()` remembers the parameter that it was cut from.
         for tensor in tensors:
-            if not tensor.requires_grad and (info := self._tensors.by_id.get(id(tensor))) is not None:
-                sources = [
-                    other()
-                    for mask in info.cuts.values()
-                    if mask.bit_count() == 1
-                    for other in self._tensors.each(mask)
-                ]
-                storage = values.storage_of(tensor)
-                weights += [t for t in sources if t is not None and values.storage_of(t) is storage]
+            if not tensor.requires_grad:
+                weights += self._aliased_by(tensor)
         weights = [weight for weight in weights if not torch.nn.parameter.is_lazy(weight)]
         return [(weight, values.checksum(weight)) for weight in weights if weight.dtype is torch.float32]
+
+    def _aliased_by(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        """An alias from `.data` or `.detach()` remembers the parameter that it was cut from."""
+        info = self._tensors.by_id.get(id(tensor))
+        if info is None:
+            return []
+        single_leaves = union(mask for mask in info.cuts.values() if mask.bit_count() == 1)
+        sources = [source() for source in self._tensors.each(single_leaves)]
+        storage = values.storage_of(tensor)
+        return [source for source in sources if source is not None and values.storage_of(source) is storage]
 
     def after_write(self, weights: list[tuple[torch.Tensor, int | None]], write: Write) -> None:
         for weight, before in weights:

@@ -19,7 +19,7 @@ from graphcheck.agent.record.trackers.names import NameFinder
 from graphcheck.agent.record.trackers.non_finite_values import NonFiniteValues
 from graphcheck.agent.record.trackers.terms import LossTerms
 from graphcheck.agent.torch_api.internals import sequence_number_of
-from graphcheck.base.events import Backward, Layer, Scope, Site
+from graphcheck.base.events import Backward, Layer, Leaf, Scope, Site
 
 _SITES_WITH_SCOPES = 64
 
@@ -52,17 +52,9 @@ class Backwards:
     ) -> Backward:
         tensors = self._tensors
         site = stacks.here()
-        frozen = loss.cuts.get(FROZEN, 0)
         self._names.name_new(loss.upstream | union((*loss.cuts.values(), *self._dependencies.conversions.values())))
         if site not in self._scopes and len(self._scopes) < _SITES_WITH_SCOPES:
             self._scopes[site] = self._names.scopes()
-        switched = {
-            info.leaf: stacks.resolve(info.flag_set)
-            for info in tensors.each((loss.upstream | frozen) & tensors.parameters & tensors.flagged)
-            if info.flag_set is not None
-            and (tensor := info()) is not None
-            and info.bit & (frozen & ~loss.upstream if tensor.requires_grad else loss.upstream)
-        }
         self._context.clock += 1
         losses = [output for output in outputs if isinstance(output, torch.Tensor)]
         is_read = self._context.locates_non_finite or torch.is_anomaly_enabled()
@@ -92,11 +84,23 @@ class Backwards:
             layers=self._layers_at(site, loss.upstream & tensors.parameters, roots),
             cuts=self._dependencies.describe(loss.cuts),
             conversions=self._dependencies.describe(self._dependencies.conversions),
-            switched=switched,
+            switched=self._switched_since_forward(loss),
             forwarded=tensors.leaves(self._dependencies.take_forwarded()),
             off_graph=self._dependencies.take_off_graph(),
             scopes=self._scopes.get(site, ()),
         )
+
+    def _switched_since_forward(self, loss: Op) -> dict[Leaf, Site | None]:
+        """The parameters whose `requires_grad` is no longer what the forward saw, each with the line that set it."""
+        tensors = self._tensors
+        only_frozen = loss.cuts.get(FROZEN, 0) & ~loss.upstream
+        switched = {}
+        for info in tensors.each((loss.upstream | only_frozen) & tensors.parameters & tensors.flagged):
+            tensor = info()
+            was_frozen = bool(info.bit & only_frozen)
+            if tensor is not None and info.flag_set is not None and tensor.requires_grad == was_frozen:
+                switched[info.leaf] = stacks.resolve(info.flag_set)
+        return switched
 
     def _layers_at(self, site: Site, parameters: Mask, roots: list[Any]) -> tuple[Layer, ...]:
         """Walks the graph, but only twice for each line and set of parameters: the second may reach into the first."""

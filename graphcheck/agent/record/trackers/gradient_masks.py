@@ -68,7 +68,7 @@ class GradientMasks:
         self._zeroed: dict[Mask, Zeroed] = {}
         self._looked_at: dict[Mask, set[Site]] = {}  # in this step
         self._steps_left: dict[tuple[Site, Mask], int] = {}
-        self._fruitful: Counter[tuple[Site, Mask]] = Counter()
+        self._steps_with_zeros: Counter[tuple[Site, Mask]] = Counter()
         self._wrapped: list[tuple[dict[int, Any], int, Any, Any]] = []
 
     def reading(self, tensor: torch.Tensor) -> None:
@@ -148,8 +148,8 @@ class GradientMasks:
             for site in self._looked_at.pop(bit):
                 key = site, bit
                 if zeroed and zeroed.site == site:
-                    self._fruitful[key] += 1
-                    self._steps_left[key] = _MOST_STEPS - self._fruitful[key]
+                    self._steps_with_zeros[key] += 1
+                    self._steps_left[key] = _MOST_STEPS - self._steps_with_zeros[key]
                 else:
                     self._steps_left[key] = self._steps_left.get(key, _STEPS_WITH_NO_ZEROS) - 1
         return taken

@@ -10,7 +10,7 @@ import torch
 
 from graphcheck.agent.record.models import constancy, ops, order, padding, samples
 from graphcheck.agent.record.models.replay import NoVerdict, Replay
-from graphcheck.agent.record.models.tape import Loss, Tape, Way
+from graphcheck.agent.record.models.tape import Loss, PathToLoss, Tape
 from graphcheck.agent.record.models.trace import Layouts
 from graphcheck.agent.record.readers import stacks, values
 from graphcheck.agent.record.rerun.rerun import Rerun
@@ -116,15 +116,15 @@ class ModelChecks:
         for loss in [] if obstacle else sorted(losses, key=lambda loss: -loss.size)[:_MOST_LOSSES]:
             if not loss.behind & self._tensors.parameters & ~self._covered & ~postponed:
                 continue
-            way = self._tape.way_to(loss)
-            parameters = way.parameters
+            path = self._tape.path_to(loss)
+            parameters = path.parameters
             untested = parameters & ~self._covered & ~postponed
             served = [waiting for waiting in due if waiting.parameters & untested]
             if not served or 2 * untested.bit_count() < (parameters & served[0].parameters).bit_count():
                 continue  # another head on a tested body would cost as much again
             is_last_try = served[0].due == _SECOND_TRY
             with torch.no_grad(), internals.without_autocast():
-                is_done = self._test(way, reached, is_last_try, has_other_losses)
+                is_done = self._test(path, reached, is_last_try, has_other_losses)
             if is_done:
                 self._covered |= parameters
             else:
@@ -138,11 +138,11 @@ class ModelChecks:
             if waiting.parameters & postponed:
                 waiting.due = _SECOND_TRY
 
-    def _test(self, way: Way, reached: Mask, is_last_try: bool, has_other_losses: bool) -> bool:
+    def _test(self, path: PathToLoss, reached: Mask, is_last_try: bool, has_other_losses: bool) -> bool:
         """False if the output is constant, and may yet come to life."""
-        parameters = way.parameters
+        parameters = path.parameters
         try:
-            replay = Replay(way, self._rerun)
+            replay = Replay(path, self._rerun)
         except NoVerdict as reason:
             self._not_tested(parameters, str(reason))
             return True
@@ -162,7 +162,7 @@ class ModelChecks:
                 self._not_tested(parameters, constancy.STARTS_FLAT)
                 return False
             if axis is not None:
-                trains_others = bool(reached & self._tensors.parameters & ~way.loss.behind)
+                trains_others = bool(reached & self._tensors.parameters & ~path.loss.behind)
                 facts.append(constancy.explain(replay, axis, self._layouts, trains_others=trains_others))
 
         sizes: samples.BatchSizes = dict.fromkeys(self._tape.picked, "index")
@@ -181,5 +181,7 @@ class ModelChecks:
                 facts.append(padding.test(replay, self._layouts))
 
         found = tuple(fact for fact in facts if fact is not None)
-        self._sink.emit(ModelTested(self._tensors.leaves(parameters), obstacles, stacks.resolve(way.loss.stack), found))
+        self._sink.emit(
+            ModelTested(self._tensors.leaves(parameters), obstacles, stacks.resolve(path.loss.stack), found)
+        )
         return True

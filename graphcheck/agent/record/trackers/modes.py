@@ -150,8 +150,9 @@ class Modes:
         if not all(is_training(call.module) for call in calls[:2]):
             return  # it was switched on by itself, as for Monte Carlo dropout
         switch = layer.switch
-        is_undone = switch and layer.undone_at and switch.clock == self._context.clock
-        undone = (switch.stack, layer.undone_at) if is_undone and switch and layer.undone_at else None
+        undone = None
+        if switch and layer.undone_at and switch.clock == self._context.clock:
+            undone = switch.stack, layer.undone_at
         self._scores.forward(seen, calls, undone, is_new_shape=shape_of(seen.result) not in layer.shapes)
 
     def _ran_in_eval(self, seen: SeenOp, layer: _Layer, calls: list[ModuleCall]) -> None:
@@ -193,17 +194,16 @@ class Modes:
         rate = _rate(seen)
         if not rate or seen.site.library or seen.op.name in op_names.RECURRENT:
             return
+        is_stray = is_training(calls[0].module)
+        owner = calls[1 if is_stray else 0].module  # the one that is in eval mode
         if seen.stack not in self._active:
-            is_stray = is_training(calls[0].module)
-            owner = calls[is_stray].module
             name = self._names.of_object(owner) or type(owner).__name__
             evidence = DropoutInEval(site=seen.site, op=seen.op.name, rate=rate, module=name, is_stray_layer=is_stray)
             self._active[seen.stack] = evidence, Counter()
             self._sink.emit(evidence)
         evidence, draws = self._active[seen.stack]
         if calls[-1].inputs and len(draws) < 256:
-            given = seen.op.upstream, id(calls[is_training(calls[0].module)].module)
-            batch = given, *samples.elements(calls[-1].inputs[0], 32)
+            batch = seen.op.upstream, id(owner), *samples.elements(calls[-1].inputs[0], 32)
             draws[batch] += 1
             if draws[batch] == _DRAWS_OF_MONTE_CARLO:
                 self._sink.emit(Withdrawn(evidence))

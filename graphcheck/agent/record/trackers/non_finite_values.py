@@ -7,6 +7,7 @@ others once one has.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -82,19 +83,18 @@ class NonFiniteValues:
             return None
         ops = dict(walk_ops(roots))
         for node, _ in in_forward_order(roots):
-            for slot in internals.slot_names(node):
-                for raw in internals.raw_slots(node, slot):
-                    tensor = raw.data.tensor if isinstance(raw.data, Save) else None
-                    op = ops[node]
-                    if op and op.stack and tensor is not None and _is_spoilt(tensor):
-                        is_result = slot.startswith(("result", "output"))
-                        made_by = op if is_result else op_of(tensor)
-                        if made_by is None or made_by.is_weight:
-                            base = internals.base_of(tensor)
-                            return self._brought_in(op, op.stack, tensor if made_by is None or base is None else base)[
-                                0
-                            ]
-                        return FirstNonFinite(made_by.name, stacks.resolve(made_by.stack), "unread")
+            op = ops[node]
+            if op is None or not op.stack:
+                continue
+            for slot, tensor in _saved_by(node):
+                if not _is_float_with_nan(tensor):  # an infinity alone may be a mask
+                    continue
+                made_by = op if slot.startswith(("result", "output")) else op_of(tensor)
+                if made_by is not None and not made_by.is_weight:
+                    return FirstNonFinite(made_by.name, stacks.resolve(made_by.stack), "unread")
+                base = internals.base_of(tensor)
+                cause, _ = self._brought_in(op, op.stack, tensor if made_by is None or base is None else base)
+                return cause
         return None
 
     def _known(self, tensor: object) -> tuple[FirstNonFinite, bool] | None:
@@ -146,8 +146,15 @@ def _is_regular(op: Op, args: Args) -> bool:
     return "div" in op.name or ("pow" in op.name and number > 0 and number % 1 == 0)
 
 
-def _is_spoilt(tensor: torch.Tensor) -> bool:
-    """An infinity alone may be a mask."""
+def _saved_by(node: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """Each tensor that our hooks hold for a node, with the name of its slot."""
+    for slot in internals.slot_names(node):
+        for raw in internals.raw_slots(node, slot):
+            if isinstance(raw.data, Save) and raw.data.tensor is not None:
+                yield slot, raw.data.tensor
+
+
+def _is_float_with_nan(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() and values.is_non_finite(tensor) and _has_nan(tensor)
 
 

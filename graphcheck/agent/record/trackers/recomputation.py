@@ -173,14 +173,14 @@ class Recomputation:
         may_spread = True
         if repr(settings) != repr(first.settings) and len(settings) == len(first.settings):
             old, new = next(pair for pair in zip(first.settings, settings, strict=True) if len({*map(repr, pair)}) > 1)
-            difference = f"{_spoken(op)} is called with {new!r} in place of {old!r}"
+            difference = f"{_in_words(op)} is called with {new!r} in place of {old!r}"
         elif random_state != first.random_state:
             difference = f"{op.name} draws another mask, as the random state was not restored"
         for weight, tensor in zip(first.weights, read, strict=True):
             if weight and _is_replaced(weight, tensor):
                 may_spread = _shapes(read) == first.shapes  # a table that has grown gives the same rows
                 save = weight
-                difference = f"{_spoken(op)} gets another tensor in its place"
+                difference = f"{_in_words(op)} gets another tensor in its place"
                 break
         if difference and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in read):
             check.calls = iter(())
@@ -191,7 +191,7 @@ class Recomputation:
             self._context.thread.changed_inputs = check, earlier[1] if earlier else [save]
 
 
-def _spoken(op: Op) -> str:
+def _in_words(op: Op) -> str:
     return "the indexing" if op.name in ("__getitem__", "__setitem__") else op.name
 
 

@@ -80,8 +80,8 @@ class TorchErrors:
         elif torch_messages.NAN_GRADIENT in message:
             self._sink.emit(NanGradient(message, backward, tracer.latest_origin() if tracer else None))
         elif (segment := run.last_recomputed) and (divergence := self._divergence(error, run)):
-            sites = map(stacks.resolve, (segment.stack, divergence.stack))
-            self._sink.emit(FailedRecomputation(message, backward, next(sites), next(sites), divergence.difference))
+            checkpoint, differs_at = stacks.resolve(segment.stack), stacks.resolve(divergence.stack)
+            self._sink.emit(FailedRecomputation(message, backward, checkpoint, differs_at, divergence.difference))
         elif not self._is_told_otherwise(error, message, run):
             node = failed_node.find(error, roots, inputs, tracer.finished if tracer else None)
             described = node and failed_node.FailedNodes(self._tensors, self._names).describe(node, roots)
@@ -117,13 +117,18 @@ class TorchErrors:
         found = found or self._reuse.freed(roots)
         if not found and run.has_nested:  # an earlier checkpoint segment of this same backward freed it
             found = next(((op, backward) for op in ops if op.freed_by and op.clock < backward.clock), None)
-        freed, freed_by = (found[0].upstream, found[1]) if found else (0, None)
-        older = [op for op in ops if freed_by and op.clock < freed_by.clock and op.stack and op.upstream & freed]
-        entered = older[0] if older else None
-        site = stacks.resolve(entered.stack) if entered else None
-        leads_to = self._tensors.leaves(entered.upstream if entered else 0)
-        only = self._tensors.leaves(reached_only_through_old(roots, freed_by.clock, self._tensors) if freed_by else 0)
-        self._sink.emit(FreedGraph(message, backward, freed_by, site, entered.clock if entered else 0, leads_to, only))
+        if not found:
+            self._sink.emit(FreedGraph(message, backward, None, None, 0, frozenset(), frozenset()))
+            return
+        freed, freed_by = found
+        # The op at which this graph enters the one that was freed.
+        entry = next(
+            (op for op in ops if op.clock < freed_by.clock and op.stack and op.upstream & freed.upstream), None
+        )
+        site, clock, behind = (stacks.resolve(entry.stack), entry.clock, entry.upstream) if entry else (None, 0, 0)
+        only_through = reached_only_through_old(roots, freed_by.clock, self._tensors)
+        leaves = self._tensors.leaves
+        self._sink.emit(FreedGraph(message, backward, freed_by, site, clock, leaves(behind), leaves(only_through)))
 
     def _no_graph(self, message: str, backward: Backward, outputs: Any, inputs: Any) -> None:
         unused = None

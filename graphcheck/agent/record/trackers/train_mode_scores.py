@@ -20,7 +20,7 @@ _SPREADS = ("var", "std", "var_mean", "std_mean")
 
 
 @dataclass(eq=False)
-class _Stretch:
+class _Forwards:
     """The forwards from one line since the last backward. Their results all carry one cut."""
 
     counted_by: object  # the first op with a mode
@@ -47,7 +47,7 @@ class TrainModeScores:
     _tensors: TensorTable
 
     def __post_init__(self) -> None:
-        self.open: dict[CutKey, _Stretch] = {}
+        self.open: dict[CutKey, _Forwards] = {}
 
     def close(self) -> None:
         self.open.clear()
@@ -60,16 +60,16 @@ class TrainModeScores:
             return
         layer = calls[0].module
         counted_by = id(layer), seen.stack
-        stretch = self.open.get(cuts[-1])
-        if stretch is None:
-            stretch = _Stretch(counted_by, type(layer).__name__, seen.site, undone, is_new_shape)
-            self.open[cuts[-1]] = stretch
-        if stretch.counted_by != counted_by or stretch.is_refuted:
+        forwards = self.open.get(cuts[-1])
+        if forwards is None:
+            forwards = _Forwards(counted_by, type(layer).__name__, seen.site, undone, is_new_shape)
+            self.open[cuts[-1]] = forwards
+        if forwards.counted_by != counted_by or forwards.is_refuted:
             return
         batch = tuple(value for given in calls[-1].inputs[:2] for value in samples.elements(given, 128))
-        if not batch or batch in stretch.batches:
-            self._refute(stretch)
-        stretch.batches.add(batch)
+        if not batch or batch in forwards.batches:
+            self._refute(forwards)
+        forwards.batches.add(batch)
 
     def _cuts_of(self, tensor: torch.Tensor) -> list[CutKey]:
         info = self._tensors.by_id.get(id(tensor))
@@ -78,44 +78,44 @@ class TrainModeScores:
     def saw(self, seen: SeenOp, *, compares: bool) -> None:
         for tensor in seen.inputs:
             for key in self._cuts_of(tensor):
-                stretch = self.open.get(key)
-                if stretch is None or stretch.is_refuted:
+                forwards = self.open.get(key)
+                if forwards is None or forwards.is_refuted:
                     continue
                 if seen.has_graph or seen.op.name in _SPREADS:
-                    self._refute(stretch)
-                elif self._is_score(seen, stretch, compares=compares):
-                    stretch.scored = stretch.scored or seen.site
-                    self._emit(stretch)
+                    self._refute(forwards)
+                elif self._is_score(seen, forwards, compares=compares):
+                    forwards.scored = forwards.scored or seen.site
+                    self._emit(forwards)
 
-    def _is_score(self, seen: SeenOp, stretch: _Stretch, *, compares: bool) -> bool:
+    def _is_score(self, seen: SeenOp, forwards: _Forwards, *, compares: bool) -> bool:
         name = seen.op.name
         if name in ("pow", "square", "abs"):
-            return id(seen.inputs[0]) == stretch.difference
-        stretch.difference = None
+            return id(seen.inputs[0]) == forwards.difference
+        forwards.difference = None
         if len(seen.inputs) < 2 or sum(bool(self._cuts_of(each)) for each in seen.inputs[:2]) != 1:
             return False
         if compares or name == "nll_loss":
             return seen.result.ndim == 0
         is_pairing = seen.inputs[0].numel() == seen.inputs[1].numel() > 1
         if name == "sub" and is_pairing and not running_modules.calls(most=1):
-            stretch.difference = id(seen.result)
+            forwards.difference = id(seen.result)
         return name in ("eq", "__eq__") and is_pairing
 
-    def _emit(self, stretch: _Stretch) -> None:
+    def _emit(self, forwards: _Forwards) -> None:
         # One batch of the usual shape may be the training batch, which is measured again after its step.
-        is_other_data = stretch.is_new_shape or len(stretch.batches) > 1
-        if stretch.emitted or stretch.scored is None or not (stretch.undone or is_other_data):
+        is_other_data = forwards.is_new_shape or len(forwards.batches) > 1
+        if forwards.emitted or forwards.scored is None or not (forwards.undone or is_other_data):
             return
         undone = None
-        if stretch.undone:
-            evaluation, training = (stacks.resolve(stack) or stacks.UNKNOWN for stack in stretch.undone)
+        if forwards.undone:
+            evaluation, training = (stacks.resolve(stack) or stacks.UNKNOWN for stack in forwards.undone)
             undone = evaluation, training
-        stretch.emitted = ScoredInTrainMode(
-            site=stretch.site, layer=stretch.layer, scored=stretch.scored, undone=undone
+        forwards.emitted = ScoredInTrainMode(
+            site=forwards.site, layer=forwards.layer, scored=forwards.scored, undone=undone
         )
-        self._sink.emit(stretch.emitted)
+        self._sink.emit(forwards.emitted)
 
-    def _refute(self, stretch: _Stretch) -> None:
-        stretch.is_refuted = True
-        if stretch.emitted:
-            self._sink.emit(Withdrawn(stretch.emitted))
+    def _refute(self, forwards: _Forwards) -> None:
+        forwards.is_refuted = True
+        if forwards.emitted:
+            self._sink.emit(Withdrawn(forwards.emitted))

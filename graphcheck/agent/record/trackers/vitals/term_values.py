@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import torch
@@ -51,7 +50,8 @@ def of_loss(edges: list[Edge], call: Site, known: KnownNames) -> tuple[float | N
         known[key] = TermLevels(call).names(operands)
     parts: dict[TermId, dict[Op, Operand]] = {}
     for operand, name in zip(operands, known[key], strict=True):
-        for op, holder in _named_in(operand, name.value_at):
+        if named := _named_in(operand, name.value_at):
+            op, holder = named
             parts.setdefault(name.id, {})[op] = holder
     terms = {}
     for term, holders in parts.items():
@@ -63,7 +63,7 @@ def of_loss(edges: list[Edge], call: Site, known: KnownNames) -> tuple[float | N
     return _total(edges), terms
 
 
-def _named_in(term: Operand, value_at: Site | None) -> Iterator[tuple[Op, Operand]]:
+def _named_in(term: Operand, value_at: Site | None) -> tuple[Op, Operand] | None:
     """The op whose result has the term's name: the last of those that its line has made."""
     found = None
     chain: list[tuple[Op | None, Operand]] = [(sums.without_factors(term), term)]
@@ -74,8 +74,7 @@ def _named_in(term: Operand, value_at: Site | None) -> Iterator[tuple[Op, Operan
     for op, holder in chain:
         if op and value_at in (stacks.resolve(op.stack), stacks.resolve_with_libraries(op.stack)):
             found = op, holder
-    if found:
-        yield found
+    return found
 
 
 def _weighted(op: Op, holder: Operand) -> float:
