@@ -15,10 +15,17 @@ def write(path: Path, text: str) -> None:
         if path.is_symlink() or (path.exists() and not path.is_file()) or not os.access(path.parent, os.W_OK):
             path.write_text(text, encoding="utf-8")
         else:
-            draft = path.with_name(f".graphcheck-{os.getpid()}")
-            draft.write_text(text, encoding="utf-8")
-            if path.exists():
-                shutil.copymode(path, draft)
-            draft.replace(path)
+            _replace(path, text)
     except OSError as error:
         raise GraphcheckError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _replace(path: Path, text: str) -> None:
+    draft = path.with_name(f".graphcheck-{os.getpid()}")
+    try:
+        draft.write_text(text, encoding="utf-8")
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TypeAlias
 
-from graphcheck.base.events import RankState
+from graphcheck.base.events import InternalError, RankState
 from graphcheck.lint import rules
 from graphcheck.lint.analysis.flows import GradientFlow
 from graphcheck.lint.analysis.model_tests import ModelCoverage
@@ -40,14 +40,17 @@ def of_ranks(messages: list[bytes], states: Iterable[RankState] = (), *, has_cra
     logs = {rank: result.rank_log for rank, result in results if rank is not None and result.rank_log}
     others = Ranks(logs, {state.rank: state for state in states}, has_crashed)
     found = list(findings.values())
+    errors = [result.internal_error for _, result in results if result.internal_error]
+    if logs or others.states:
+        found = rules.compare(others, found, lambda error: errors.append(InternalError.of(error).text))
     return replace(
         results[0][1],
-        findings=tuple(rules.compare(others, found) if logs or others.states else found),
+        findings=tuple(found),
         rank_log=next(iter(logs.values())) if len(logs) == 1 else None,
         steps=steps,
         run_facts=RunFacts.joined(result.run_facts for _, result in results),
         remarks=tuple(dict.fromkeys(remark for _, result in results for remark in result.remarks)),
-        internal_error=next((result.internal_error for _, result in results if result.internal_error), None),
+        internal_error=errors[0] if errors else None,
     )
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 from graphcheck.base.events import Backward, Leaf, Leaves, Scope, Site, Span, Term, Write
 from graphcheck.source import files, sums
+from graphcheck.source.syntax import has_private_name
 
 _LONGEST = 52
 
@@ -150,12 +151,12 @@ def common_module(leaves: Iterable[Leaf]) -> str | None:
 def parameter_list(wanted: Leaves, scope: Scope) -> str | None:
     """An expression for just these parameters that is valid in a scope."""
     for name, leaves in scope.lists.items():
-        if leaves == wanted:
+        if leaves == wanted and _is_public(name):
             return name
     chosen = []
     missing = set(wanted)
     for name, leaves in sorted(scope.modules.items(), key=lambda item: -len(item[1])):
-        if leaves <= missing:
+        if leaves <= missing and _is_public(name):
             chosen.append(name)
             missing -= leaves
     if not missing and len(chosen) == 1:
@@ -164,6 +165,14 @@ def parameter_list(wanted: Leaves, scope: Scope) -> str | None:
         return "[" + ", ".join(f"*{name}.parameters()" for name in chosen) + "]"
     owner = next((name for name, optimizer in scope.optimizers.items() if optimizer.parameters == wanted), None)
     return owner and f'[p for group in {owner}.param_groups for p in group["params"]]'
+
+
+def _is_public(expression: str) -> bool:
+    """DDP and recurrent layers keep private lists of their parameters, which advice must not name."""
+    try:
+        return not has_private_name(ast.parse(expression))
+    except SyntaxError:  # the name of an attribute may be any string
+        return False
 
 
 def inputs_argument(wanted: Leaves, call: Backward) -> str:

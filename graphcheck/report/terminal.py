@@ -102,7 +102,7 @@ def _block(together: list[Finding]) -> Iterator[Text]:
     numbers += [int(edit.number or 0) for fix in fixes for edit in fix.lines]
     width = max(2, len(str(max(numbers, default=0))))
 
-    also = f" (and {phrases.plural(len(together) - 1, 'more backward call')})" if together[1:] and first.use else ""
+    also = f" (and {len(together) - 1} more like it)" if together[1:] and first.use else ""
     yield line((f"{first.severity}[{first.rule}]", style), (f": {first.message}{also}", "bold"))
     blamed = _position(first.blame).part
     for part in dict.fromkeys([blamed, *(_position(label.span).part for label in labels)]):

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 
+from graphcheck.base import op_names
 from graphcheck.base.events import Span
 
 _IMPORTED = "is_imported"
@@ -88,6 +89,12 @@ def is_imported(node: ast.AST) -> bool:
     while isinstance(node, ast.Attribute):
         node = node.value
     return hasattr(node, _IMPORTED)
+
+
+def has_private_name(node: ast.AST) -> bool:
+    """Whether the code uses a private attribute of another object than `self`, or one that PyTorch keeps in `self`."""
+    attributes = (inner for inner in ast.walk(node) if isinstance(inner, ast.Attribute) and inner.attr.startswith("_"))
+    return any(ast.unparse(each.value) != "self" or each.attr in op_names.PRIVATE_MEMBERS for each in attributes)
 
 
 def _located_children(node: ast.AST) -> Iterator[ast.stmt | ast.expr]:

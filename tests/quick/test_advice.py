@@ -13,7 +13,7 @@ from graphcheck.fixes.program import Program
 from graphcheck.lint.analysis.remedies import Remedy
 from graphcheck.report import json, picture, sarif
 from tests import cases
-from tests.support import observe_here
+from tests.support import observe, observe_here
 
 CASES = {case.name: case for case in cases.load()}
 
@@ -225,3 +225,31 @@ def test_a_rollout_is_not_moved_into_the_loop_that_goes_through_it(check):
 def test_a_forward_that_the_head_of_the_loop_reads_is_copied_and_not_moved(check):
     diff = check(REPLAYED.format("scores = policy(torch.ones(3, 2))")).only("step-before-backward").fixes[0].diff
     assert [line for line in diff.splitlines()[2:] if line[0] in "+-"] == ["+    scores = policy(torch.ones(3, 2))"]
+
+
+LEAKS_FROM = """
+    critic = nn.Linear(4, 1)
+    gen_opt, critic_opt = (torch.optim.SGD(net.parameters(), lr=0.1) for net in (gen, critic))
+    for x in torch.randn(3, 8, 4):
+        gen_opt.zero_grad()
+        critic_opt.zero_grad()
+        fake = {forward}
+        critic(fake).mean().backward()
+        gen_opt.step()
+        critic(fake.detach()).square().mean().backward()
+        critic_opt.step()
+"""
+IN_DDP = """
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    gen = nn.parallel.DistributedDataParallel(nn.Linear(4, 4))"""
+
+
+@pytest.mark.parametrize(
+    ("built", "forward"), [(IN_DDP, "gen(x)"), ("\n    gen = nn.GRU(4, 4)", "gen(x)[0]")], ids=["DDP", "GRU"]
+)
+def test_advice_names_no_private_list_of_parameters(project, built, forward):
+    observed = observe(project(built + LEAKS_FROM.format(forward=forward)))
+    finding = observed.only("gradient-leak")
+    assert finding.fixes[0].summary.endswith("inputs=list(gen.parameters())")
+    edit = plan.corrections_for(Program(Sources(), observed.result), finding)[0]
+    assert [splice.text for splice in edit.splices] == ["inputs=list(gen.parameters())"]

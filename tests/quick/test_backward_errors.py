@@ -231,6 +231,21 @@ def test_a_loss_that_is_not_finite_counts_unless_it_is_skipped(check, divisor, u
     assert not found or observed.only("non-finite-loss").blame.line == observed.marked("blame")
 
 
+@pytest.mark.parametrize(
+    ("loss", "advice"),
+    [
+        ("(out - 9).log2().square().sum()", "keep its input above zero"),
+        ("(1 / (out * 0)).sum()", "keep the divisor away from zero"),
+        ("nn.functional.binary_cross_entropy_with_logits(out[:0], out[:0].detach())", "has enough elements"),
+        ("nn.functional.kl_div(out, -torch.ones_like(out), reduction='sum')", "log_target=True"),
+    ],
+)
+def test_the_advice_for_a_nan_fits_the_op(check, loss, advice):
+    observed = check(SET_UP + f"    out = net(x)\n    (({loss}) + out.sum()).square().backward()\n    optimizer.step()")
+    (finding,) = (each for each in observed.findings if each.rule == "non-finite-loss")
+    assert advice in finding.fixes[0].summary
+
+
 def test_without_an_optimizer_a_loss_that_stays_so_counts(check):
     source = "w = torch.ones(3, requires_grad=True)\nfor _ in range(3): (w - torch.zeros(3).log()).sum().backward()"
     assert "non-finite-loss" in check(source).rules

@@ -6,12 +6,12 @@ import ast
 from collections.abc import Iterable
 from contextlib import suppress
 
-from graphcheck.base import op_names
 from graphcheck.base.events import Backward, Leaf, Leaves, Optimizer, Step, all_of
 from graphcheck.fixes import layout
 from graphcheck.fixes.edits import NotApplicable, Splice
 from graphcheck.fixes.program import Program
 from graphcheck.lint import phrases
+from graphcheck.source.syntax import has_private_name
 
 _LONGEST_LINE = 120
 
@@ -84,12 +84,6 @@ def _key(program: Program, backward: Backward) -> str:
 
 def _from_groups(optimizer: str, key: str) -> str:
     return f"[p for group in {optimizer}.param_groups for p in group[{key}]]"
-
-
-def has_private_name(node: ast.AST) -> bool:
-    """Of another object than `self`."""
-    attributes = (inner for inner in ast.walk(node) if isinstance(inner, ast.Attribute) and inner.attr.startswith("_"))
-    return any(ast.unparse(each.value) != "self" or each.attr in op_names.PRIVATE_MEMBERS for each in attributes)
 
 
 def _on_same_line(program: Program, backward: Backward) -> list[Backward]:

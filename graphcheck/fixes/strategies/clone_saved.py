@@ -9,13 +9,13 @@ from graphcheck.base.events import StaleRead
 from graphcheck.fixes import layout
 from graphcheck.fixes.edits import File, NotApplicable, Splice, last_line
 from graphcheck.fixes.program import Edit, Program
-from graphcheck.fixes.strategies import _backward_inputs, _copying
+from graphcheck.fixes.strategies import _copying
 from graphcheck.lint import phrases
 from graphcheck.lint.analysis.overwrites import Conflict
 from graphcheck.lint.analysis.remedies import Remedy
 from graphcheck.source import aliases, dataflow, files, writes
 from graphcheck.source.project import last_name
-from graphcheck.source.syntax import is_imported
+from graphcheck.source.syntax import has_private_name, is_imported
 
 REMEDIES = (Remedy.CLONE_SAVED,)
 
@@ -35,7 +35,7 @@ def propose(program: Program, conflicts: Sequence[Conflict]) -> Iterator[Edit]:
         return
     for guess in range(min(_GUESSES, max(map(len, choices)))):
         chosen = [operand for guesses in choices for operand in guesses[min(guess, len(guesses) - 1)]]
-        if any(_is_cloned(file, node) or _backward_inputs.has_private_name(node) for file, node in chosen):
+        if any(_is_cloned(file, node) or has_private_name(node) for file, node in chosen):
             continue
         if any(_is_written_by_its_call(program, file, node, conflicts) for file, node in chosen):
             continue

@@ -55,12 +55,14 @@ def check(analysis: Analysis, on_error: Callable[[Exception], None]) -> list[Fin
     return in_order(_for_now(finding, analysis.history.has_jumped) for finding in causes)
 
 
-def compare(ranks: Ranks, found: list[Finding]) -> list[Finding]:
+def compare(ranks: Ranks, found: list[Finding], on_error: Callable[[Exception], None]) -> list[Finding]:
     """Adds to the ranks' own findings those that take several ranks. One of the same rule and line replaces theirs."""
     new: list[Finding] = []
     for rule in all_rules().values():
-        if rule.compare:
+        try:
             new += rule.compare(ranks, [finding for finding in found if finding.rule == rule.name])
+        except Exception as error:
+            on_error(error)
     replaced = {(finding.rule, finding.blame) for finding in new}
     found = [finding for finding in found if (finding.rule, finding.blame) not in replaced]
     if any(finding.rule == "unsynced-gradient" and finding.fails for finding in (*found, *new)):

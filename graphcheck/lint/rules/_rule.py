@@ -26,7 +26,7 @@ class Rule:
     name: str
     check: Callable[[Analysis], Iterable[Finding]] = lambda analysis: ()
     # It runs in the parent, and is also given what `check` has found on any rank.
-    compare: Callable[[Ranks, Sequence[Finding]], Iterable[Finding]] | None = None
+    compare: Callable[[Ranks, Sequence[Finding]], Iterable[Finding]] = lambda ranks, found: ()
     summary: str
     severity: Severity  # the usual one
     severity_when: str = ""  # the conditions for it and for others, as in "; note when ..."

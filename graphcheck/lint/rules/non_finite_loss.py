@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -9,19 +10,19 @@ from graphcheck.lint.analysis.analysis import Analysis
 from graphcheck.lint.findings import Finding, Fix
 from graphcheck.lint.rules._rule import BACKWARD, STEP, Rule, finding, labels
 
+# By the op's name, without the underscores around it.
 _CURES = {
-    ("sqrt", "rsqrt", "pow"): "keep its input above zero, with softplus, exp or clamp_min(eps)",
-    ("log",): "keep its input above zero with clamp_min(eps), or use log_softmax or logsigmoid",
-    ("div",): "keep the divisor away from zero, with an eps or clamp_min",
-    ("exp",): "clamp its input, or use logsumexp, softplus or softmax, which cannot overflow",
-    ("acos", "asin", "atanh"): "clamp its input to just inside -1 and 1",
-    (
-        "mean",
-        "std",
-        "var",
-        "cross_entropy",
-        "nll_loss",
-    ): "make sure that it has enough elements, and that not all are masked or ignored",
+    "r?sqrt|[ri]?pow|float_power": "keep its input above zero, with softplus, exp or clamp_min(eps)",
+    "log(2|10|1p)?|xlogy": "keep its input above zero with clamp_min(eps), or use log_softmax or logsigmoid",
+    "[ri]?(true|floor)?div|(true_|floor_)?divide|reciprocal": (
+        "keep the divisor away from zero, with an eps or clamp_min"
+    ),
+    "exp(2|m1)?": "clamp its input, or use logsumexp, softplus or softmax, which cannot overflow",
+    "acos|asin|atanh": "clamp its input to just inside -1 and 1",
+    "kl_div": "give it probabilities as targets, or pass log_target=True if they are logarithms",
+    "(nan|std_|var_)?mean|std|var|.*cross_entropy.*|.*nll_loss": (
+        "make sure that it has enough elements, and that not all are masked or ignored"
+    ),
 }
 _STILL_FINITE = (
     "the weights stay finite, but the gradient of those values means nothing, and neither does a logged mean of the "
@@ -59,7 +60,7 @@ def _finding(backward: Backward, leaves: Leaves, step: Step | None, fate: str, r
         fix = Fix("locate", "the op was not seen: it ran before the check began, or in compiled or scripted code")
         marks = labels(backward.site, "runs on NaN or inf", number=1, primary=True, calls=BACKWARD)
     if step:
-        marks += labels(step.site, "spoils the weights for good", number=3 if origin else 2, calls=STEP)
+        marks += labels(step.site, "spoils the weights for good", number=3 if origin and origin.site else 2, calls=STEP)
     return finding(
         RULE,
         "error" if step or raised else "warning",
@@ -92,7 +93,7 @@ def _words(origin: FirstNonFinite) -> tuple[str, Fix]:
     )
     if origin.cause == "unread":
         return f"the first NaN that was kept is in the result of {op}", Fix("guard", overflow)
-    cure = next((cure for names, cure in _CURES.items() if any(name in op for name in names)), overflow)
+    cure = next((cure for names, cure in _CURES.items() if re.fullmatch(names, op)), overflow)
     return f"{op} makes NaN or inf from finite values", Fix("guard", cure)
 
 
