@@ -17,7 +17,7 @@ from graphcheck.fixes.lookup import Arguments, Lookup
 from graphcheck.lint.analysis.history import Call
 from graphcheck.source import dataflow, files, gradient_calls
 from graphcheck.source.project import Function, Identifier, last_name
-from graphcheck.source.syntax import is_method
+from graphcheck.source.syntax import is_method, parameters_of
 from graphcheck.source.training_calls import TrainingCalls
 
 # What is sure to have lost the backward's gradient: leaves, and expressions whose leaves are not known.
@@ -329,9 +329,7 @@ class _Walk:
 
     def _first_line_of(self, variable: Identifier) -> int:
         """Where it is first set; 0 for a parameter or an import."""
-        if variable.function and any(
-            getattr(node, "arg", "") == variable.name for node in ast.walk(variable.function.args)
-        ):
+        if variable.name in parameters_of(variable.function):
             return 0
         names = (node for node in self._project.all(ast.Name) if node.id == variable.name)
         stores = [node for node in names if isinstance(node.ctx, ast.Store)]

@@ -119,7 +119,7 @@ class Lookup:
         variable = self._project.variable(node)
         if variable in followed:  # `nets = [nets]` adds nothing
             return Referent()
-        values = [binding.value for binding in self._project.bindings if binding.variable == variable]
+        values = [binding.value for binding in self._project.bindings_of(variable)]
         found = _joined(
             [self.find(value, arguments, followed | {variable}) for value in values], is_exact=len(values) == 1
         )

@@ -15,7 +15,8 @@ from graphcheck.base.events import InternalError, RankState
 from graphcheck.lint import rules
 from graphcheck.lint.analysis.flows import GradientFlow
 from graphcheck.lint.analysis.model_tests import ModelCoverage
-from graphcheck.lint.analysis.rank_log import RankLog, Ranks, WeightSample
+from graphcheck.lint.analysis.rank_log import RankLog, WeightSample
+from graphcheck.lint.analysis.ranks import Ranks
 from graphcheck.lint.findings import Ending, FastForward, Finding, Result
 from graphcheck.source.training_calls import RunFacts
 

@@ -24,6 +24,11 @@ def listed(words: Iterable[str], most: int = 4) -> str:
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
+def ranks(numbers: Iterable[int], most: int = 6) -> str:
+    distinct = sorted(set(numbers))
+    return f"{'ranks' if len(distinct) > 1 else 'rank'} {listed(map(str, distinct), most)}"
+
+
 def shape(sizes: tuple[int, ...]) -> str:
     return str(list(sizes))
 

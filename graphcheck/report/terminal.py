@@ -111,11 +111,7 @@ def _block(together: list[Finding]) -> Iterator[Text]:
         arrow, place = ("-->", first.blame) if part == blamed else (":::", own[0].span)
         yield line((f"{'':{width}}{arrow} ", _GUTTER), _location(place))
         yield from _excerpt(own, width, style)
-    ranks = (
-        [f"seen on {'ranks' if first.ranks[1:] else 'rank'} {phrases.listed(map(str, first.ranks), 9)}"]
-        if first.ranks and not _names_ranks(first)
-        else []
-    )
+    ranks = [f"seen on {phrases.ranks(first.ranks, 9)}"] if first.ranks and not _names_ranks(first) else []
     for note in dict.fromkeys([*first.notes, *ranks]):
         yield line((f"{'':{width}} = ", _GUTTER), ("note", "bold"), f": {note}")
     for fix in fixes:

@@ -11,7 +11,7 @@ from graphcheck.base import op_names
 from graphcheck.base.events import Site, Span
 from graphcheck.source import dataflow, files, writes
 from graphcheck.source.project import last_name, own_nodes
-from graphcheck.source.syntax import Syntax, covers, is_imported
+from graphcheck.source.syntax import Syntax, covers, is_imported, parameters_of
 
 # Calls whose result may share memory with their first operand, or hold it.
 _SHARING = frozenset((
@@ -89,8 +89,7 @@ class _Variables:
 
     def __init__(self, span: Span, made: tuple[Span, ...]) -> None:
         function = files.function_at(span)
-        self._names = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)} if function else set()
-        self._held: dict[str, set[object]] = {name: {name} for name in self._names}
+        self._held: dict[str, set[object]] = {name: {name} for name in parameters_of(function)}
         self._made = [frame for frame in made if frame.file == span.file and files.function_at(frame) is function]
         self._has_been_made = False
         self._remembering = _functions_that_store_an_argument(files.tree(span.file))
@@ -202,7 +201,7 @@ def stores_an_argument(function: ast.AST | None) -> bool:
     """As by `self.last_input = x`. A constructor's arguments are settings and layers, and do not count."""
     if not isinstance(function, ast.FunctionDef) or function.name == "__init__":
         return False
-    parameters = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
+    parameters = parameters_of(function)
     for node in own_nodes(function):
         match node:
             case ast.Assign([ast.Attribute(), *_], ast.Name(name)) if name in parameters:
@@ -222,8 +221,7 @@ def _may_keep_arguments(function: ast.expr) -> bool:
 
 
 def _free_names(function: ast.FunctionDef) -> set[str]:
-    parameters = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
-    return set().union(*map(dataflow.reads, function.body)) - parameters - _assigned_in(function)
+    return set().union(*map(dataflow.reads, function.body)) - parameters_of(function) - _assigned_in(function)
 
 
 def _assigned_in(function: ast.FunctionDef) -> set[str]:

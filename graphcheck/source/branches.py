@@ -7,11 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from graphcheck.base.events import Site, Span
-from graphcheck.source import dataflow
+from graphcheck.source import dataflow, grad_switches
 from graphcheck.source.changes import Changes
 from graphcheck.source.training_calls import TrainingCalls
-
-_SWITCHES = {"no_grad", "inference_mode", "set_grad_enabled"}
 
 
 class Branch(NamedTuple):
@@ -96,7 +94,7 @@ class Branches:
                 variable = self._project.variable(context.func if isinstance(context, ast.Call) else context)
                 values = [binding.value for binding in self._project.bindings_of(variable)]
                 for value in (context, *values):
-                    if _SWITCHES & {name.rpartition(".")[2] for name in dataflow.reads(value)}:
+                    if any(name.rpartition(".")[2] in grad_switches.NAMES for name in dataflow.reads(value)):
                         yield Branch(value.test if isinstance(value, ast.IfExp) else context, [], [])
 
 

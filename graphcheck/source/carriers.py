@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from graphcheck.base.events import Site, Span
 from graphcheck.source import dataflow, files
+from graphcheck.source.syntax import parameters_of
 
 
 class Carrier(NamedTuple):
@@ -39,7 +40,7 @@ def of_cache(made: Site) -> Carrier | None:
             declared = {name for node in ast.walk(function) if isinstance(node, ast.Global) for name in node.names}
             stored = (node for node in ast.walk(function) if isinstance(node, ast.Name))
             local = {node.id for node in stored if isinstance(node.ctx, ast.Store)} - declared
-            local |= {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
+            local |= parameters_of(function)
             if found := _assignment(frame, function.body, tested - local):
                 return found
     return None

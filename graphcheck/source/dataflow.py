@@ -9,7 +9,7 @@ import ast
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from graphcheck.source.syntax import is_imported
+from graphcheck.source.syntax import is_imported, parameters_of
 
 _GROWS = ("append", "extend", "insert", "add", "update")
 _DRAWS = re.compile("rand|normal_?$|uniform|bernoulli|multinomial|^r?sample$")
@@ -57,6 +57,11 @@ def writes(node: ast.AST) -> set[str]:
         case ast.Expr(ast.Call(ast.Attribute(target, method))) if method in _GROWS or method.endswith("_"):
             found.add(None if is_imported(target) else dotted(target))
     return {name for name in found if name}.union(*map(writes, ast.iter_child_nodes(node)))
+
+
+def variables(function: ast.FunctionDef) -> set[str]:
+    """Its parameters, and all that it writes."""
+    return parameters_of(function).union(*map(writes, function.body))
 
 
 def draws(node: ast.AST) -> bool:

@@ -91,7 +91,7 @@ class LaterPhases:
     def _counts_up(self, count: ast.expr) -> bool:
         """From 0 or 1, as the variable of a loop or by `+=`."""
         variable = self._project.variable(count)
-        given = [binding for binding in self._project.bindings if binding.variable == variable]
+        given = self._project.bindings_of(variable)
         changes = (each for each in self._project.all(ast.AugAssign) if self._project.variable(each.target) == variable)
         return (
             bool(given)

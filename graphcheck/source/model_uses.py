@@ -14,7 +14,7 @@ _LAYERS_WITH_MODE = ("dropout", "batchnorm", "batch_norm", "scaled_dot_product_a
 
 
 class ModelUses:
-    """A second run costs as much as the first, so a call that is plainly right does not count."""
+    """Finds those statements, but for the plainly right ones: a second run costs as much as the first."""
 
     def __init__(self, calls: TrainingCalls) -> None:
         self._calls = calls
@@ -27,24 +27,13 @@ class ModelUses:
 
     def last_after(self, frames: Iterable[Span]) -> Span | None:
         """The last such statement below those that these frames, innermost first, are in."""
-        last = None
-        for frame in frames:
-            for node in self._project.enclosing(frame)[-1:]:
-                for block, statement in self._project.blocks_around(node):
-                    for later in block[block.index(statement) + 1 :]:
-                        if self.may_show_fault(later):
-                            last = later
-        return self._project.span(last) if last else None
+        found = list(filter(self.may_show_fault, self._project.statements_after(frames)))
+        return self._project.span(found[-1]) if found else None
 
     @cached_property
     def _leading(self) -> set[ast.Call]:
         """The calls, and all that may lead to one."""
-        found = set(filter(self._is_in_doubt, self._project.all(ast.Call)))
-        new = found
-        while new:
-            new = {caller for call in new for caller in self._calls.callers(self._project.function_of(call))} - found
-            found = found | new
-        return found
+        return self._calls.with_callers(set(filter(self._is_in_doubt, self._project.all(ast.Call))))
 
     def _is_in_doubt(self, call: ast.Call) -> bool:
         if self._project.origin(call.func) == "torch.save":

@@ -6,9 +6,8 @@ import ast
 
 from graphcheck.base.events import Site
 from graphcheck.source.project import Binding, Identifier, last_name
-from graphcheck.source.training_calls import TrainingCalls
+from graphcheck.source.training_calls import SCHEDULER_MODULES, TrainingCalls
 
-_SCHEDULERS = ("torch.optim.lr_scheduler.", "torch.optim.swa_utils.")
 _NEVER_STEPPING = ("unscale_", "print", "len")
 _HARMLESS_MEMBERS = (
     *("zero_grad", "state_dict", "load_state_dict", "param_groups", "state", "defaults"),
@@ -97,7 +96,7 @@ class OptimizerUses:
                 return False
             case ast.Subscript(value, ast.Constant(key)) if self._key is not None and self._is_the_literal(value):
                 return bool(key == self._key)
-            case ast.Call(callee) if self._project.origin(callee).startswith(_SCHEDULERS):
+            case ast.Call(callee) if self._project.origin(callee).startswith(SCHEDULER_MODULES):
                 return False
             case ast.Call(callee) if self._project.callees(node):
                 return Identifier(last_name(callee)) in self._holders
@@ -106,7 +105,7 @@ class OptimizerUses:
         return any(map(self._holds, ast.iter_child_nodes(node)))
 
     def _is_scheduled(self, call: ast.Call) -> bool:
-        if not self._project.origin(call.func).startswith(_SCHEDULERS):
+        if not self._project.origin(call.func).startswith(SCHEDULER_MODULES):
             return False
         return any(self._project.variable(argument) in self._holders for argument in call.args)
 
@@ -129,7 +128,7 @@ class OptimizerUses:
 
     def _hands_on(self, call: ast.Call) -> bool:
         """To a scaler's `step`, a list's `append` or a library. The user's own functions are followed instead."""
-        if last_name(call.func) in _NEVER_STEPPING or self._project.origin(call.func).startswith(_SCHEDULERS):
+        if last_name(call.func) in _NEVER_STEPPING or self._project.origin(call.func).startswith(SCHEDULER_MODULES):
             return False
         arguments = [*call.args, *(word.value for word in call.keywords)]
         if not any(map(self._holds, arguments)):

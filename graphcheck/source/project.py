@@ -88,6 +88,13 @@ class Project:
                 fields = (value for _, value in ast.iter_fields(self.parents[inner]))
                 yield next(block for block in fields if isinstance(block, list) and inner in block), inner
 
+    def statements_after(self, frames: Iterable[Span]) -> Iterator[ast.stmt]:
+        """Those written below the statement that each frame is in, up to the end of its function."""
+        for frame in frames:
+            for node in self.enclosing(frame)[-1:]:
+                for block, statement in self.blocks_around(node):
+                    yield from block[block.index(statement) + 1 :]
+
     @cached_property
     def functions(self) -> dict[str, list[ast.FunctionDef]]:
         """By the name that calls them, which for a constructor is that of its class."""

@@ -7,6 +7,7 @@ import ast
 from graphcheck.base.events import Span
 from graphcheck.source.changes import Changes
 from graphcheck.source.project import Binding, Project, last_name
+from graphcheck.source.syntax import parameters_of
 from graphcheck.source.training_calls import TrainingCalls
 
 _SCHEDULERS = "torch.optim.lr_scheduler."
@@ -42,10 +43,9 @@ def _is_fixed(calls: TrainingCalls, changes: Changes, receiver: ast.expr) -> boo
     variable = calls.project.variable(receiver)
     if not isinstance(receiver, ast.Name) or variable is None:
         return False
-    if function := variable.function:
-        is_argument = any(isinstance(node, ast.arg) and node.arg == variable.name for node in ast.walk(function.args))
-        if is_argument or len(calls.callers(function)) > 1:
-            return False
+    function = variable.function
+    if variable.name in parameters_of(function) or len(calls.callers(function)) > 1:
+        return False
     bindings = calls.project.bindings_of(variable)
     return bool(bindings) and all(_is_set_once(changes, binding) for binding in bindings)
 

@@ -113,6 +113,15 @@ def covers(node: ast.stmt | ast.expr, span: Span) -> bool:
     return start <= (span.line, span.column) and (span.end_line, span.end_column) <= end
 
 
+def parameters_of(function: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda | None) -> set[str]:
+    """Of every kind. The top level of a file, given as None, has none."""
+    return {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)} if function else set()
+
+
+def takes_self(function: ast.FunctionDef) -> bool:
+    return [each.arg for each in function.args.args[:1]] == ["self"]
+
+
 def is_method(function: ast.FunctionDef, parent: ast.AST) -> bool:
     """Whether its first parameter is bound, whatever that is called."""
     return isinstance(parent, ast.ClassDef) and "staticmethod" not in map(ast.unparse, function.decorator_list)

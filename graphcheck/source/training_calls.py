@@ -14,7 +14,7 @@ from graphcheck.source.project import Binding, Identifier, Project, last_name, o
 from graphcheck.source.syntax import is_method
 
 _OPTIMIZER_PACKAGE = "torch.optim."
-_NOT_OPTIMIZERS = ("torch.optim.lr_scheduler", "torch.optim.swa_utils")
+SCHEDULER_MODULES = ("torch.optim.lr_scheduler", "torch.optim.swa_utils")
 _COLLECTING = frozenset(("list", "tuple", "dict", "reversed", "sorted", "values", "get"))
 
 
@@ -75,11 +75,11 @@ class TrainingCalls:
         """Those calls, and all that may lead to one."""
         of_libraries = set(self._names.trainers).difference(self.project.functions)
         shown = (call for call in self.project.all(ast.Call) if last_name(call.func) in of_libraries)
-        return self._with_callers({*self.backwards, *self.steps, *shown})
+        return self.with_callers({*self.backwards, *self.steps, *shown})
 
     @cached_property
     def leading_to_steps(self) -> set[ast.Call]:
-        return self._with_callers(set(self.steps))
+        return self.with_callers(set(self.steps))
 
     def may_train(self, node: ast.AST) -> bool:
         return not self.leading.isdisjoint(own_nodes(node))
@@ -89,12 +89,9 @@ class TrainingCalls:
 
     def training_after(self, frames: Iterable[Span]) -> Iterator[ast.stmt]:
         """What may train, and is written below the statements that these frames are in."""
-        for frame in frames:
-            for node in self.project.enclosing(frame)[-1:]:
-                for block, statement in self.project.blocks_around(node):
-                    for later in block[block.index(statement) + 1 :]:
-                        if not isinstance(later, ast.FunctionDef | ast.ClassDef) and self.may_train(later):
-                            yield later
+        for later in self.project.statements_after(frames):
+            if not isinstance(later, ast.FunctionDef | ast.ClassDef) and self.may_train(later):
+                yield later
 
     def is_never_stepped(self, created: Span) -> bool:
         """Whether the optimizer that is made there goes into a variable that is never stepped, nor handed on."""
@@ -142,7 +139,8 @@ class TrainingCalls:
         needed = len(function.args.args) - len(function.args.defaults) - is_method(function, parent)
         return bool(needed <= 0 or call.args or call.keywords or function.decorator_list)
 
-    def _with_callers(self, calls: set[ast.Call]) -> set[ast.Call]:
+    def with_callers(self, calls: set[ast.Call]) -> set[ast.Call]:
+        """These calls, and all that may lead to one."""
         new = calls
         while new := {caller for call in new for caller in self.callers(self.project.function_of(call))} - calls:
             calls = calls | new
@@ -234,7 +232,7 @@ class TrainingCalls:
 
     def _is_from_torch_optim(self, node: ast.expr) -> bool:
         origin = self.project.origin(node)
-        return origin.startswith(_OPTIMIZER_PACKAGE) and not origin.startswith(_NOT_OPTIMIZERS)
+        return origin.startswith(_OPTIMIZER_PACKAGE) and not origin.startswith(SCHEDULER_MODULES)
 
 
 def _receiver(call: ast.Call) -> list[ast.expr]:

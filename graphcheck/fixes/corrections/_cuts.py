@@ -58,6 +58,7 @@ def _non_reentrant(program: Program, cut: GraphCut) -> Edit:
 
 
 def _without_no_grad(program: Program, cut: GraphCut, backward: Site) -> Edit:
+    assert cut.site is not None
     switch = _switches.only_one_around(program, cut.site)
     file, node, owner, site = switch
     _check_serves_nothing_else(program, switch, backward)
@@ -66,7 +67,7 @@ def _without_no_grad(program: Program, cut: GraphCut, backward: Site) -> Edit:
     if isinstance(owner, ast.FunctionDef):
         splice = Splice(file.path, file.line_start(node.lineno), file.line_start(last_line(node) + 1), "")
     else:
-        staying = _staying(program, switch, backward)
+        staying = _staying(switch, backward)
         splice = _split(file, owner, node, staying)
     if staying:
         summary = f"run {file.line_name(site.span.line)} outside {switch.name}"
@@ -94,7 +95,7 @@ def _check_serves_nothing_else(program: Program, switch: Switch, backward: Site)
             raise NotApplicable
 
 
-def _staying(program: Program, switch: Switch, backward: Site) -> list[ast.stmt]:
+def _staying(switch: Switch, backward: Site) -> list[ast.stmt]:
     """The statements of a block that have nothing to do with the cut."""
     file, _, block, site = switch
     freed = dataflow.following_from(block.body, running_any(file, block.body, [site]))

@@ -30,7 +30,7 @@ def computed_at_each_use(program: Program, made: Site, uses: list[Site]) -> Edit
         raise NotApplicable
     _check_is_only_way(name, value, uses)
     parameters = _new_parameters(value)
-    parts = _kept_parts(value, parameters, _variables_of(constructor))
+    parts = _kept_parts(value, parameters, dataflow.variables(constructor) - {"self"})
     kept = {part: f"raw_{name}" if part in parameters else f"{name}_{file.code(part)}" for part in parts}
     if program.mentions(*kept.values()):
         raise NotApplicable
@@ -90,11 +90,6 @@ def _in_constructor(program: Program, made: Site) -> tuple[File, ast.FunctionDef
         if isinstance(function, ast.FunctionDef) and function.name == "__init__":
             return file, function, statement
     raise NotApplicable
-
-
-def _variables_of(function: ast.FunctionDef) -> set[str]:
-    parameters = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
-    return parameters.union(*map(dataflow.writes, function.body)) - {"self"}
 
 
 def _kept_parts(node: ast.AST, parameters: list[ast.Call], variables: set[str]) -> list[ast.expr]:

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from graphcheck.base.events import Site
 from graphcheck.fixes.edits import File, NotApplicable
 from graphcheck.fixes.program import Program
-from graphcheck.source.project import last_name
+from graphcheck.source.grad_switches import contexts_of, name_of
 
-NAMES = ("no_grad", "inference_mode")
+_REMOVABLE = ("no_grad", "inference_mode")  # `set_grad_enabled` takes a condition, which an edit would drop
 
 
 class Switch(NamedTuple):
@@ -23,7 +23,7 @@ class Switch(NamedTuple):
 
     @property
     def name(self) -> str:
-        return _name_of(self.node)
+        return name_of(self.node)
 
     @property
     def is_conditional(self) -> bool:
@@ -34,7 +34,7 @@ class Switch(NamedTuple):
         return any(ast.unparse(argument) != "True" for argument in given)
 
 
-def around(program: Program, site: Site, names: tuple[str, ...] = NAMES) -> list[Switch]:
+def around(program: Program, site: Site, names: tuple[str, ...] = _REMOVABLE) -> list[Switch]:
     """Innermost first."""
     found = []
     for index, frame in enumerate(site.frames):
@@ -47,18 +47,13 @@ def around(program: Program, site: Site, names: tuple[str, ...] = NAMES) -> list
     return found
 
 
-def only_one_around(program: Program, site: Site | None, names: tuple[str, ...] = NAMES) -> Switch:
+def only_one_around(program: Program, site: Site) -> Switch:
     """With a second one, or with a condition, an edit of the first would not do what it says."""
-    found = around(program, site, names) if site else []
+    found = around(program, site)
     if len(found) != 1 or found[0].is_conditional:
         raise NotApplicable
     return found[0]
 
 
-def of(owner: ast.AST, names: tuple[str, ...] = NAMES) -> list[ast.expr]:
-    nodes = [*getattr(owner, "decorator_list", ()), *(item.context_expr for item in getattr(owner, "items", ()))]
-    return [node for node in nodes if _name_of(node) in names]
-
-
-def _name_of(node: ast.expr) -> str:
-    return last_name(node.func if isinstance(node, ast.Call) else node)
+def of(owner: ast.AST, names: tuple[str, ...] = _REMOVABLE) -> list[ast.expr]:
+    return [node for node in contexts_of(owner) if name_of(node) in names]

@@ -14,6 +14,7 @@ from graphcheck.fixes.edits import NotApplicable
 from graphcheck.fixes.program import Edit, Program
 from graphcheck.lint.findings import Finding
 from graphcheck.source import files
+from graphcheck.source.syntax import takes_self
 
 
 def propose(program: Program, finding: Finding) -> Iterator[Edit]:
@@ -87,7 +88,7 @@ def _pass_mode(program: Program, seen: DropoutInEval) -> Edit:
         raise NotApplicable
     file, call = program.call_at(seen.site.span, seen.op)
     function = files.function_at(seen.site.span)
-    if function is None or [each.arg for each in function.args.args[:1]] != ["self"]:
+    if function is None or not takes_self(function):
         raise NotApplicable
     splice = layout.with_keyword(file, call, "training", "self.training")
     return Edit((), "pass training=self.training", (splice,), "mended", "this dropout is off in eval mode")

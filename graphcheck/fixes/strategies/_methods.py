@@ -11,6 +11,7 @@ from graphcheck.fixes.edits import File
 from graphcheck.fixes.program import Program
 from graphcheck.source import dataflow
 from graphcheck.source.project import last_name
+from graphcheck.source.syntax import takes_self
 
 
 class Method(NamedTuple):
@@ -27,18 +28,13 @@ class Method(NamedTuple):
     def owner(self) -> ast.AST:
         return self.file.parents[self.node]
 
-    @property
-    def variables(self) -> set[str]:
-        parameters = {node.arg for node in ast.walk(self.node.args) if isinstance(node, ast.arg)}
-        return parameters.union(*map(dataflow.writes, self.node.body))
-
 
 def methods_of(program: Program, site: Site) -> Iterator[Method]:
     """Those that a call is in, innermost first."""
     for frame in site.frames:
         file = program.sources[frame.file]
         function = file.parents[file.statements_around(file.node_at(frame))[-1]]
-        if isinstance(function, ast.FunctionDef) and _takes_self(function):
+        if isinstance(function, ast.FunctionDef) and takes_self(function):
             yield Method(file, function)
 
 
@@ -75,10 +71,6 @@ def statements_before(
     return found
 
 
-def _takes_self(function: ast.FunctionDef) -> bool:
-    return [each.arg for each in function.args.args[:1]] == ["self"]
-
-
 def _family(program: Program, user: Method) -> list[Method]:
     """The methods of its class, and then those of the classes that this derives from or that derive from it."""
     classes = {node: file for file in program.own_files for node in file.parents if isinstance(node, ast.ClassDef)}
@@ -90,7 +82,7 @@ def _family(program: Program, user: Method) -> list[Method]:
     members = (
         Method(classes[node], each) for node in related for each in node.body if isinstance(each, ast.FunctionDef)
     )
-    return [method for method in members if _takes_self(method.node)]
+    return [method for method in members if takes_self(method.node)]
 
 
 def _callees(
@@ -114,4 +106,4 @@ def _callees(
 
 
 def _sets_attributes(method: Method) -> bool:
-    return any(name.startswith("self.") for name in method.variables)
+    return any(name.startswith("self.") for name in dataflow.variables(method.node))

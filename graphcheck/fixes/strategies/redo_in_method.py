@@ -93,7 +93,8 @@ def _copy(program: Program, maker: Method, chosen: list[ast.stmt], user: Method,
         guards = (outer for each in chosen for outer in maker.file.statements_around(each) if isinstance(outer, ast.If))
         needed = dataflow.inherited(chosen).union(*(dataflow.reads(guard.test) for guard in guards))
         unknown = {name for name in needed if "." not in name} - {"self", *vars(builtins)}
-        if unknown & (maker.variables | user.variables) or not unknown <= _globals(user.file):
+        own = dataflow.variables(maker.node) | dataflow.variables(user.node)
+        if unknown & own or not unknown <= _globals(user.file):
             raise NotApplicable
         given = {name for statement in chosen for name in dataflow.writes(statement) if "." not in name}
         if given & dataflow.inherited(dataflow.flattened(user.body[user.body.index(place) :])):

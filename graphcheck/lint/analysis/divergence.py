@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
 from graphcheck.base.events import SAMPLED, Change, Digest, Replica
-from graphcheck.lint.analysis.rank_log import Ranks, ReplicaLog, Round
+from graphcheck.lint.analysis.rank_log import ReplicaLog, Round
 
 _ROUNDING = 1e-5  # of the largest element. Unlike devices may differ by that much after the same step.
 _LEFT_OVER = 0.01  # of a move that was taken back by subtracting it
@@ -45,16 +45,13 @@ class Divergence(NamedTuple):
     is_after_jump: bool = False
 
 
-def divergences(ranks: Ranks) -> Iterator[Divergence]:
-    """Each rank is held against the lowest of its group."""
-    for copies in ranks.copies():
-        (first, reference), *others = copies.items()
-        if reference.replica.leaf in ranks.logs[first].exchanged and reference.replica.averaged_by == "nothing":
-            continue
-        for rank, log in others:
-            if found := _between(reference, log, (first, rank)):
-                jumped_at = reference.steps_before_jump
-                yield found._replace(is_after_jump=jumped_at is not None and found.steps[-1] > jumped_at)
+def among(copies: Mapping[int, ReplicaLog]) -> Iterator[Divergence]:
+    """For the logs of one replica, in the order of their ranks. Each is compared with that of the lowest."""
+    (lowest, reference), *others = copies.items()
+    jumped_at = reference.steps_before_jump
+    for rank, log in others:
+        if found := _between(reference, log, (lowest, rank)):
+            yield found._replace(is_after_jump=jumped_at is not None and found.steps[-1] > jumped_at)
 
 
 def _between(one: ReplicaLog, other: ReplicaLog, ranks: tuple[int, int]) -> Divergence | None:

@@ -11,43 +11,26 @@ from graphcheck.base.events import (
     Clip,
     Event,
     FailedBackward,
-    FailedRecomputation,
-    FailedReduction,
-    FailedScaler,
+    FreedGraph,
     GradientAccess,
     Graph,
     InnerCall,
     InternalError,
     Jump,
-    NanGradient,
     NewOptimizer,
-    NoGraph,
     Optimizer,
-    RefusedInference,
-    RefusedShard,
-    RefusedWrite,
     RunNote,
     ScalerCall,
     Site,
     Span,
     Step,
     ThreadCrash,
+    TorchError,
 )
 from graphcheck.lint.analysis.counting import Counted, count
 
 Call: TypeAlias = Backward | Step | GradientAccess
-Failure: TypeAlias = (
-    NoGraph
-    | RefusedWrite
-    | FailedReduction
-    | RefusedInference
-    | RefusedShard
-    | FailedScaler
-    | NanGradient
-    | FailedRecomputation
-    | FailedBackward
-)
-_Failure = TypeVar("_Failure", bound=Failure)
+_Error = TypeVar("_Error", bound=TorchError)
 
 _TIMELINE_LENGTH = 400
 _REPEATS_IN_TIMELINE = 3
@@ -73,7 +56,7 @@ class History:
         self.has_jumped = False
         self.failures_in_a_row = 0  # with no backward that ran to its end in between
         self.thread_crash = ""
-        self.torch_error: Failure | None = None
+        self.torch_error: TorchError | None = None
         self.failed_backwards: dict[tuple[Site, str], Counted[FailedBackward]] = {}
         self._repeats: Counter[object] = Counter()
 
@@ -119,10 +102,12 @@ class History:
             case FailedBackward():
                 self.torch_error = event
                 count(self.failed_backwards, (event.site, event.kind), event)
-            case _ if isinstance(event, Failure):
+            case FreedGraph():  # `Lifetimes` keeps each of these
+                pass
+            case _ if isinstance(event, TorchError):
                 self.torch_error = event
 
-    def last_torch_error(self, kind: type[_Failure]) -> _Failure | None:
+    def last_torch_error(self, kind: type[_Error]) -> _Error | None:
         return self.torch_error if isinstance(self.torch_error, kind) else None
 
     @property

@@ -17,7 +17,6 @@ from graphcheck.base.events import (
     Group,
     Jump,
     Leaf,
-    RankState,
     RateStep,
     Replica,
     ReplicasChanged,
@@ -118,19 +117,3 @@ class RankLog:
 
     def __bool__(self) -> bool:
         return bool(self.replicas or self.gathers or self.samples)
-
-
-class Ranks(NamedTuple):
-    """What the parent has of each rank on this machine."""
-
-    logs: Mapping[int, RankLog]
-    states: Mapping[int, RankState] = {}
-    has_crashed: bool = False
-
-    def copies(self) -> list[dict[int, ReplicaLog]]:
-        """For each replica that several ranks have told of, their logs of it."""
-        found: dict[Hashable, dict[int, ReplicaLog]] = defaultdict(dict)
-        for rank, log in sorted(self.logs.items()):
-            for key, replica_log in log.replicas.items():
-                found[key][rank] = replica_log
-        return [logs for logs in found.values() if len(logs) > 1]

@@ -11,7 +11,7 @@ from functools import cache
 
 from graphcheck.base.errors import GraphcheckError
 from graphcheck.lint.analysis.analysis import Analysis
-from graphcheck.lint.analysis.rank_log import Ranks
+from graphcheck.lint.analysis.ranks import Ranks
 from graphcheck.lint.findings import Finding
 from graphcheck.lint.rules._rule import Rule
 

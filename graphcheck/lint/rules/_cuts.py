@@ -13,7 +13,8 @@ from graphcheck.lint import phrases
 from graphcheck.lint.analysis.pending_steps import PendingSteps
 from graphcheck.lint.findings import Fix, Label
 from graphcheck.lint.rules._rule import labels
-from graphcheck.source import carriers, files
+from graphcheck.source import carriers, files, grad_switches
+from graphcheck.source.syntax import parameters_of
 
 _ADVICE = {
     "no_grad": ("leave-no-grad", "run this forward outside no_grad"),
@@ -34,18 +35,18 @@ _ADVICE = {
 }
 GATHERS = ("all_gather", "all_gather_into_tensor", "all_gather_single")
 CONVERSIONS_TO_PYTHON = (*op_names.CONVERSIONS_TO_PYTHON, *op_names.REBUILDS)
-_SWITCHES = ("no_grad", "inference_mode", "set_grad_enabled")
 _CHOICES = ("argmax", "argmin", "max", "min", "argsort", "topk", "sort", "multinomial")
 
 
 def blamed(cut: GraphCut) -> Site:
     """For no_grad, the line inside that block, and not the layer that it calls."""
     assert cut.site is not None
-    if cut.kind == "no_grad":
-        for index, frame in enumerate(cut.site.frames):
-            if switch_around(frame):
-                return Site(cut.site.frames[index:])
-    return cut.site
+    switched = _switched_off(cut)
+    return switched.site if switched else cut.site
+
+
+def _switched_off(cut: GraphCut) -> grad_switches.SwitchedCall | None:
+    return grad_switches.innermost(cut.site) if cut.site and cut.kind == "no_grad" else None
 
 
 class Origin(NamedTuple):
@@ -59,7 +60,7 @@ class Origin(NamedTuple):
 
 def origin(cut: GraphCut, *, primary: bool = True, calls: tuple[str, ...] = ()) -> Origin:
     at = blamed(cut)
-    switch = switch_around(at.span) if cut.kind == "no_grad" else None
+    switch, _, function = _switched_off(cut) or (None, None, None)
     if switch and cut.site and (cache := carriers.of_cache(Site(cut.site.frames[: -len(at.frames)]))):
         marks = [
             Label(switch, "an earlier call ran under this"),
@@ -69,31 +70,13 @@ def origin(cut: GraphCut, *, primary: bool = True, calls: tuple[str, ...] = ()) 
             "clear-cache", f"reset {cache.name} before the training goes on, or fill it only while gradients are on"
         )
         return Origin(Site((cache.span,)), f"what {cache.name} has kept from a call without gradients", marks, fix)
-    if switch and (function := decorated_by(switch)):
+    if switch and function:
         marks = [Label(switch, f"switches gradients off in {function}", primary, 1), Label(at.span, effect(cut))]
         fix = Fix("leave-no-grad", f"remove this decorator, and use a `with` block where {function} needs no gradient")
         return Origin(Site((switch,)), f"@{phrases.code(switch)} on {function}", marks, fix)
     marks = labels(at, effect(cut), number=1, primary=primary, calls=calls)
     marks += [Label(switch, "switches them off")] if switch else []
     return Origin(at, phrases.code(at.span), marks, advice(cut))
-
-
-def decorated_by(switch: Span) -> str | None:
-    """The name of the function, if this is its decorator."""
-    functions = (node for node in ast.walk(files.tree(switch.file)) if isinstance(node, ast.FunctionDef))
-    own = (
-        each for each in functions if any(files.span_of(node, switch.file) == switch for node in each.decorator_list)
-    )
-    return next((each.name for each in own), None)
-
-
-def switch_around(span: Span, names: tuple[str, ...] = _SWITCHES) -> Span | None:
-    """The innermost `with` or decorator that switches gradients off."""
-    switches: list[ast.expr] = []
-    for node in files.enclosing(span):
-        switches += [*getattr(node, "decorator_list", ()), *(item.context_expr for item in getattr(node, "items", ()))]
-    found = (switch for switch in reversed(switches) if ast.unparse(getattr(switch, "func", switch)).endswith(names))
-    return next((files.span_of(switch, span.file) for switch in found), None)
 
 
 def doubt(pending_steps: PendingSteps, cuts: Iterable[GraphCut]) -> str | None:
@@ -182,6 +165,6 @@ def feeds(start: Site, end: Site, part: ast.expr | None = None) -> bool:
 
 def _uses_an_argument(span: Span) -> bool:
     function = files.function_at(span)
-    arguments = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)} if function else set()
+    arguments = parameters_of(function)
     names = (node for statement in files.statements_feeding(span) for node in ast.walk(statement))
     return any(isinstance(node, ast.Name) and node.id in arguments - {"self"} for node in names)

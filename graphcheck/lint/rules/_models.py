@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from graphcheck.base.events import ModelOp, ModelTested
 from graphcheck.lint import phrases
-from graphcheck.lint.findings import Fix, Label
+from graphcheck.lint.findings import Label
 from graphcheck.lint.rules._rule import labels
 
 ATTENTION = ("multi_head_attention_forward", "scaled_dot_product_attention")
@@ -29,10 +29,6 @@ def op(called: ModelOp) -> str:
 def marks(called: ModelOp, text: str, *, primary: bool = True) -> list[Label]:
     """Inside a library's model, its line is shown too."""
     return labels(called.site, text, primary=primary, calls=(called.name,))
-
-
-def on_purpose(rule: str) -> Fix:
-    return Fix("suppress", f"if this is meant, add `# graphcheck: ignore[{rule}]` to that line")
 
 
 def amount(moved: float, largest: float) -> str:

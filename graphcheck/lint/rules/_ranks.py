@@ -2,21 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from textwrap import dedent, indent
 
 from graphcheck.lint import phrases
 from graphcheck.lint.analysis.divergence import Difference
 
 
-def named(ranks: Iterable[int]) -> str:
-    numbers = sorted(set(ranks))
-    return f"rank{'s' if numbers[1:] else ''} {phrases.listed(map(str, numbers), 6)}"
-
-
 def evidence(name: str, ranks: tuple[int, int], difference: Difference | None) -> str:
     if difference is None:
-        return f"the checksums of {name} differ between {named(ranks)}"
+        return f"the checksums of {name} differ between {phrases.ranks(ranks)}"
     digits = next(count for count in range(4, 18) if len({f"{each:.{count}g}" for each in difference.values}) > 1)
     first, second = (f"{value:.{digits}g} on rank {rank}" for value, rank in zip(difference.values, ranks, strict=True))
     return f"at the last look, {name}{list(difference.position) or ''} was {first} and {second}"

@@ -11,8 +11,8 @@ from typing import Any
 from graphcheck.base.events import Leaf, Site
 from graphcheck.lint import phrases
 from graphcheck.lint.analysis.analysis import Analysis
-from graphcheck.lint.analysis.rank_log import Ranks
-from graphcheck.lint.findings import Finding, Label, Severity, Tensor
+from graphcheck.lint.analysis.ranks import Ranks
+from graphcheck.lint.findings import Finding, Fix, Label, Severity, Tensor
 from graphcheck.source import files
 from graphcheck.source.carriers import Carrier
 
@@ -89,7 +89,7 @@ def finding(
         message=message,
         blame=blame.span,
         use=use and use.span,
-        tensors=tensors(concerned),
+        tensors=tuple(Tensor(leaf.name, leaf.shape) for leaf in sorted(concerned, key=phrases.leaf)),
         leaves=concerned,
         sites=(blame, use),
         **rest,
@@ -106,8 +106,8 @@ def own_line(site: Site, other: Site) -> Site:
     return Site(tuple(dropwhile(lambda frame: frame in other.frames, site.frames)) or site.frames, site.library)
 
 
-def tensors(leaves: Iterable[Leaf]) -> tuple[Tensor, ...]:
-    return tuple(Tensor(leaf.name, leaf.shape) for leaf in sorted(leaves, key=phrases.leaf))
+def on_purpose(rule: Rule) -> Fix:
+    return Fix("suppress", f"if this is intended, add `# graphcheck: ignore[{rule.name}]` to that line")
 
 
 BACKWARD = ("backward", "grad")

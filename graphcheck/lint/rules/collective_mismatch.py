@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from graphcheck.base.events import Site
 from graphcheck.lint import phrases
 from graphcheck.lint.analysis.mismatches import Stand, mismatch
-from graphcheck.lint.analysis.rank_log import Ranks
+from graphcheck.lint.analysis.ranks import Ranks
 from graphcheck.lint.findings import Finding, Fix
 from graphcheck.lint.rules import _ranks
 from graphcheck.lint.rules._rule import Rule, finding, labels
@@ -72,7 +72,7 @@ def _tests_around(site: Site) -> set[ast.AST]:
 
 
 def _doing(stand: Stand, ranks: list[int], *, shows_sizes: bool) -> str:
-    who = _ranks.named(ranks)
+    who = phrases.ranks(ranks)
     collective = stand.collective
     if collective is None:
         one, several = ("has finished", "have finished") if stand.has_finished else ("waits", "wait")

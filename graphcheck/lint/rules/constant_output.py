@@ -7,7 +7,7 @@ from graphcheck.lint import phrases
 from graphcheck.lint.analysis.analysis import Analysis
 from graphcheck.lint.findings import Finding, Fix
 from graphcheck.lint.rules import _models
-from graphcheck.lint.rules._rule import Rule, finding
+from graphcheck.lint.rules._rule import Rule, finding, on_purpose
 
 _NORMS = ("layer_norm", "group_norm", "instance_norm")
 _REDUCTIONS = ("mean", "sum", "adaptive_avg_pool1d", "adaptive_avg_pool2d")
@@ -72,7 +72,7 @@ def _finding(test: ModelTested, lost: InputLost, advice: str) -> Finding:
         test.parameters,
         labels=tuple(_models.marks(lost.op, text)),
         notes=(evidence, *notes),
-        fixes=(Fix("keep-input", advice), _models.on_purpose(RULE.name)),
+        fixes=(Fix("keep-input", advice), on_purpose(RULE)),
     )
 
 

@@ -12,6 +12,7 @@ from graphcheck.lint.rules._rule import BACKWARD, Rule, finding, labels
 from graphcheck.source import files
 
 _MAX_SHOWN = 4
+WRONG_FIX = "requires_grad_() on the loss would stop the error, and train nothing"
 
 
 def check(analysis: Analysis) -> Iterator[Finding]:
@@ -26,11 +27,7 @@ def check(analysis: Analysis) -> Iterator[Finding]:
         causes = [cut._replace(kind="grad_mode", site=switch) for cut in causes if cut.kind == "no_grad"][:1] or causes
 
     problem = f"does not depend on {phrases.networks(event.unused)}" if event.unused else "has no graph"
-    wrong_fix = (
-        "allow_unused=True would only hide the cut"
-        if event.unused is not None
-        else "requires_grad_() on the loss would make the error go away, and train nothing"
-    )
+    wrong_fix = WRONG_FIX if event.unused is None else "allow_unused=True would only hide the cut"
     marks = []
     notes = [wrong_fix]
     if event.constant_at and not causes and (_is_literal(event.constant_at) or not backward.conversions):
@@ -102,7 +99,6 @@ def _causes(cuts: list[GraphCut], wanted: Leaves) -> list[GraphCut]:
 
 # A post-mortem sees no cut, only variables with and without a graph. So its advice names less.
 
-WRONG_FIX = "requires_grad_() on the loss would stop the error, and train nothing"
 LEAVE_NO_GRAD = Fix("keep-graph", "move the forward out of that block")
 KEEP_GRAPH = Fix("keep-graph", "keep it a tensor there, and use only differentiable ops")
 LOOK_FOR_CUT = Fix(

@@ -152,9 +152,9 @@ def _place(term: Term, call: Backward) -> tuple[Span, str]:
     return term.span_in(call.site), f"computes {'a part of ' if term.part else ''}{term.id.name}"
 
 
+# It has no `check`, as a run alone cannot break it. `baseline_check` calls `compare`.
 RULE = Rule(
     name="flow-changed",
-    check=lambda analysis: (),  # a run alone cannot break it: `compare` needs the baseline
     summary="A loss trains other modules than the stored baseline says.",
     severity="error",
     severity_when=", with a baseline",

@@ -7,7 +7,7 @@ from graphcheck.base.events import FutureRead
 from graphcheck.lint.analysis.analysis import Analysis
 from graphcheck.lint.findings import Finding, Fix
 from graphcheck.lint.rules import _models
-from graphcheck.lint.rules._rule import Rule, finding, labels
+from graphcheck.lint.rules._rule import Rule, finding, labels, on_purpose
 
 _HARM = "each target is the input's next value, so the model learns to copy it: the loss falls, and generation fails"
 _SUMMARY = "this is right if the model is meant to encode the whole sequence, as an autoencoder does"
@@ -33,7 +33,7 @@ def check(analysis: Analysis) -> Iterator[Finding]:
             (),
             labels=tuple(marks),
             notes=(evidence, _HARM),
-            fixes=(Fix("make-causal", _advice(read)), _models.on_purpose(RULE.name)),
+            fixes=(Fix("make-causal", _advice(read)), on_purpose(RULE)),
         )
         yield found.as_note(_SUMMARY) if read.is_summary else found
 

@@ -7,9 +7,8 @@ from graphcheck.base.events import RefusedInference, Site
 from graphcheck.lint import phrases
 from graphcheck.lint.analysis.analysis import Analysis
 from graphcheck.lint.findings import Finding, Fix, Label, Tensor
-from graphcheck.lint.rules import _cuts
 from graphcheck.lint.rules._rule import Rule, labels
-from graphcheck.source import carriers
+from graphcheck.source import carriers, grad_switches
 
 
 def check(analysis: Analysis) -> Iterator[Finding]:
@@ -20,11 +19,10 @@ def check(analysis: Analysis) -> Iterator[Finding]:
     blame = event.site
     decorator = None
     if made_at := event.made_at:
-        switches = [_cuts.switch_around(frame, ("inference_mode",)) for frame in made_at.frames]
-        inside = next((index for index, switch in enumerate(switches) if switch), 0)
-        blame = Site(made_at.frames[inside:])
-        if switch := switches[inside]:
-            decorator = switch if _cuts.decorated_by(switch) else None
+        blame = Site(made_at.frames)
+        if switched := grad_switches.innermost(made_at, ("inference_mode",)):
+            switch, blame, function = switched
+            decorator = switch if function else None
             marks.append(Label(switch, "results in here can never take part in autograd", primary=bool(decorator)))
         if cache := carriers.of_cache(made_at):
             marks.append(Label(cache.span, f"keeps it in {cache.name}"))

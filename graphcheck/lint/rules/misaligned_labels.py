@@ -6,7 +6,7 @@ from graphcheck.base.events import TargetsOffset
 from graphcheck.lint.analysis.analysis import Analysis
 from graphcheck.lint.findings import Finding, Fix
 from graphcheck.lint.rules import _models
-from graphcheck.lint.rules._rule import Rule, finding, labels
+from graphcheck.lint.rules._rule import Rule, finding, labels, on_purpose
 
 _SHIFT = "give the model tokens[:, :-1] and the loss tokens[:, 1:], or begin a decoder's input with a start token"
 _SHIFT_LESS = "shift only once: a causal model of Transformers shifts by itself, and takes labels=input_ids"
@@ -36,7 +36,7 @@ def check(analysis: Analysis) -> Iterator[Finding]:
             (),
             labels=tuple(labels(test.loss, "pairs each position with that token", primary=True, calls=_LOSSES)),
             notes=(evidence, harm),
-            fixes=(Fix("shift-labels", _SHIFT_LESS if offset.ahead > 1 else _SHIFT), _models.on_purpose(RULE.name)),
+            fixes=(Fix("shift-labels", _SHIFT_LESS if offset.ahead > 1 else _SHIFT), on_purpose(RULE)),
         )
         if offset.has_other_losses:
             found = found.as_note("this is right if this loss is meant to reconstruct the input, beside the others")

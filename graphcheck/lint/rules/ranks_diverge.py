@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from graphcheck.base.events import Change, Leaf, Site
 from graphcheck.lint import phrases
-from graphcheck.lint.analysis.divergence import Cause, Divergence, difference_of, divergences, exceeds_rounding
-from graphcheck.lint.analysis.rank_log import Ranks, WeightSample
+from graphcheck.lint.analysis.divergence import Cause, Divergence, difference_of, exceeds_rounding
+from graphcheck.lint.analysis.rank_log import WeightSample
+from graphcheck.lint.analysis.ranks import Ranks
 from graphcheck.lint.findings import Finding, Fix
 from graphcheck.lint.rules import _ranks
 from graphcheck.lint.rules._rule import STEP, Rule, finding, labels
@@ -29,7 +30,7 @@ class _Blame(NamedTuple):
 
 def compare(ranks: Ranks, _: Sequence[Finding]) -> Iterator[Finding]:
     by_line: dict[Site, list[tuple[Divergence, _Blame]]] = defaultdict(list)
-    for found in divergences(ranks):
+    for found in ranks.divergences:
         if _is_ours(found, ranks):
             blame = _blame(found, ranks)
             by_line[blame.site].append((found, blame))
@@ -59,7 +60,7 @@ def _finding(first: Divergence, blame: _Blame, together: list[Divergence]) -> Fi
         RULE,
         "warning" if is_beside else "error",
         f"{phrases.networks(leaves)} {'differs' if len(phrases.groups(leaves)) == 1 else 'differ'} between "
-        f"{_ranks.named(involved)}: {how}",
+        f"{phrases.ranks(involved)}: {how}",
         blame.site,
         None,
         leaves,
@@ -186,7 +187,7 @@ def _sample_finding(samples: dict[int, WeightSample], unlike: list[tuple[int, st
     return finding(
         RULE,
         "error",
-        f"the weights of this model differ between {_ranks.named(involved)}: "
+        f"the weights of this model differ between {phrases.ranks(involved)}: "
         f"it began between iterations {start} and {end}",
         reference.site,
         None,

@@ -7,9 +7,9 @@ from graphcheck.base.events import Batch, Digest, Replica, Site
 from graphcheck.lint import phrases
 from graphcheck.lint.analysis.analysis import Analysis
 from graphcheck.lint.analysis.divergence import exceeds_rounding
-from graphcheck.lint.analysis.rank_log import Ranks, ReplicaLog
+from graphcheck.lint.analysis.rank_log import ReplicaLog
+from graphcheck.lint.analysis.ranks import Ranks
 from graphcheck.lint.findings import Finding, Fix, Label
-from graphcheck.lint.rules import _ranks
 from graphcheck.lint.rules._rule import Rule, finding, labels
 
 _LEAST_BATCHES = 3
@@ -92,7 +92,7 @@ def _finding(site: Site, twins: list[int], marks: list[Label], evidence: str) ->
     return finding(
         RULE,
         "warning",
-        f"{_ranks.named(twins)} train on the same batches, so {phrases.plural(len(twins), 'rank')} do the work of one",
+        f"{phrases.ranks(twins)} train on the same batches, so {phrases.plural(len(twins), 'rank')} do the work of one",
         site,
         None,
         (),

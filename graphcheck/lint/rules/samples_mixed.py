@@ -8,7 +8,7 @@ from graphcheck.lint import phrases
 from graphcheck.lint.analysis.analysis import Analysis
 from graphcheck.lint.findings import Finding, Fix
 from graphcheck.lint.rules import _models
-from graphcheck.lint.rules._rule import Rule, finding, labels
+from graphcheck.lint.rules._rule import Rule, finding, labels, on_purpose
 
 _KNOWN_FROM = {
     "loader": "a loader draws that many samples in random order",
@@ -80,7 +80,7 @@ def _joined(test: ModelTested, joined: SamplesJoined) -> Finding:
         evidence = f"replacing either half of the batch moved the same predictions, {amount}"
     batch = f"axis {joined.axis} of the input {phrases.shape(joined.shape)} is the batch: "
     batch += _KNOWN_FROM[joined.known_from]
-    fixes = (fix, _models.on_purpose(RULE.name))
+    fixes = (fix, on_purpose(RULE))
     return finding(
         RULE,
         "warning",
@@ -129,7 +129,7 @@ def _padding(test: ModelTested, read: PaddingRead) -> Finding:
         (),
         labels=tuple(_models.marks(read.op, "reads the padded positions")),
         notes=(evidence, harm),
-        fixes=(Fix("mask-padding", advice), _models.on_purpose(RULE.name)),
+        fixes=(Fix("mask-padding", advice), on_purpose(RULE)),
     )
     return found if is_attention else found.as_note("this does little harm if every input is padded to one length")
 

@@ -8,8 +8,8 @@ from dataclasses import replace
 from graphcheck.base.events import AllReduce, Site
 from graphcheck.lint import phrases
 from graphcheck.lint.analysis.analysis import Analysis
-from graphcheck.lint.analysis.divergence import Cause, Divergence, difference_of, divergences
-from graphcheck.lint.analysis.rank_log import Ranks
+from graphcheck.lint.analysis.divergence import Cause, Divergence, difference_of
+from graphcheck.lint.analysis.ranks import Ranks
 from graphcheck.lint.analysis.replicas import LocalStep
 from graphcheck.lint.findings import Finding, Fix, Severity
 from graphcheck.lint.rules import _ranks
@@ -68,7 +68,7 @@ def compare(ranks: Ranks, found: Sequence[Finding]) -> Iterator[Finding]:
         if note.subject == _NEVER_AVERAGED and (evidence := _after_first_step(ranks)):
             yield replace(note, severity="error", notes=(evidence, "no line of the script averages the weights later"))
     lost = [
-        each for each in divergences(ranks) if each.cause is Cause.NOT_AVERAGED and each.replica.averaged_by == "DDP"
+        each for each in ranks.divergences if each.cause is Cause.NOT_AVERAGED and each.replica.averaged_by == "DDP"
     ]
     if lost and not found:
         yield _lost_hooks(lost)

@@ -5,13 +5,12 @@ from collections.abc import Iterator, Sequence
 from graphcheck.base.events import GatherGradient, Leaves, Site, WrongGradient
 from graphcheck.lint import phrases
 from graphcheck.lint.analysis.analysis import Analysis
-from graphcheck.lint.analysis.rank_log import Ranks
+from graphcheck.lint.analysis.ranks import Ranks
 from graphcheck.lint.findings import Finding, Fix, Label
 from graphcheck.lint.rules import _functions
-from graphcheck.lint.rules._rule import BACKWARD, Rule, finding, labels
+from graphcheck.lint.rules._rule import BACKWARD, Rule, finding, labels, on_purpose
 
 _SAME_GRADIENT = 0.02  # of the largest element, which allows for half precision
-_ON_PURPOSE = Fix("suppress", "if it differs on purpose, add `# graphcheck: ignore[wrong-backward]` to that line")
 
 
 def check(analysis: Analysis) -> Iterator[Finding]:
@@ -61,7 +60,7 @@ def _gather_finding(event: GatherGradient, values: str) -> Finding:
         None,
         (),
         ranks=event.group,
-        fixes=(Fix("reduce-gradient", advice), _ON_PURPOSE),
+        fixes=(Fix("reduce-gradient", advice), on_purpose(RULE)),
         labels=tuple(marks),
         notes=(f"one element of its result got a gradient of {values}, and nothing adds those up",),
     )
@@ -127,7 +126,7 @@ def _finding(events: list[WrongGradient], optimized: Leaves) -> Finding:
         blame,
         event.differentiated_at or event.backward,
         leaves,
-        fixes=(fix, _ON_PURPOSE),
+        fixes=(fix, on_purpose(RULE)),
         labels=tuple(marks),
         notes=(_evidence(event),),
     )
