@@ -46,11 +46,11 @@ class Edit:
     A strategy proposes one for a cause of overwrites, and a correction for any other finding.
     """
 
-    remedies: tuple[Remedy, ...]  # that it carries out: one for each kind of conflict, and none for a correction
     summary: str
     splices: tuple[Splice, ...]
     claim: Claim = "same"
     consequence: str | None = None  # what the user must know before taking it
+    remedies: tuple[Remedy, ...] = ()  # those that a strategy carries out by it; a correction has none
     shortcut: Edit | None = None  # a tempting half of it, which is run once to show that it is wrong
     intervention: Intervention | None = None  # what the reference has to do, to be comparable
     crossed: tuple[Crossed, ...] = ()  # what it moves a statement across, all of which has to have run

@@ -25,12 +25,11 @@ def suggest(result: Result, *, diffs: bool = True) -> Result:
         return result
     findings = list(result.findings)
     for conflicts, edit in choices:
-        cured = {index: finding for index, finding in enumerate(findings) if set(finding.conflicts) & set(conflicts)}
-        advice = {index: finding.advice for index, finding in cured.items() if finding.advice}
         if edit is None:
             continue
         edited = sources.spliced(edit.splices)
-        shown = [index for index, each in advice.items() if each.offered[0] in edit.remedies]
+        cured = {index: finding for index, finding in enumerate(findings) if set(finding.conflicts) & set(conflicts)}
+        shown = [index for index, each in cured.items() if each.advice and each.advice.offered[0] in edit.remedies]
         for index in shown:
             first, *others = cured[index].fixes
             first = replace(first, summary=edit.summary, diff=edited.patch() if diffs else None)

@@ -276,11 +276,12 @@ class Result:
     def ended(self, ending: Ending, detail: str | None = None, error_text: str = "") -> Result:
         """Drops the explanations of errors that did not end the run. A crash may have left no text."""
         has_seen_all = ending is Ending.FINISHED and self.is_of_whole_program
-        findings = tuple(
-            finding.if_finished if finding.if_finished and has_seen_all else finding
-            for finding in self.findings
-            if not finding.only_if_fatal
-            or (ending is Ending.CRASHED and (not error_text or (finding.raised or "") in error_text))
-            if not finding.only_if_finished or ending is Ending.FINISHED
-        )
-        return replace(self, findings=findings, ending=ending, detail=detail, crash=error_text)
+        findings = []
+        for finding in self.findings:
+            was_fatal = ending is Ending.CRASHED and (not error_text or (finding.raised or "") in error_text)
+            if finding.only_if_fatal and not was_fatal:
+                continue
+            if finding.only_if_finished and ending is not Ending.FINISHED:
+                continue
+            findings.append(finding.if_finished if finding.if_finished and has_seen_all else finding)
+        return replace(self, findings=tuple(findings), ending=ending, detail=detail, crash=error_text)

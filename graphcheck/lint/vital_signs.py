@@ -20,6 +20,10 @@ _GROWN = 10
 _STILL = 1e-4
 _FEWEST_STEPS = 4
 _MOSTLY = {"dead": 0.9, "saturated": 0.6}
+_OF_UNITS = {
+    "dead": "zero for a whole batch; try a lower rate, or leaky_relu",
+    "saturated": "saturated, and pass on next to no gradient; scale the inputs or the initial weights down",
+}
 
 
 class VitalSigns:
@@ -88,19 +92,17 @@ class VitalSigns:
                 yield f"{name} has stood at {values[0]:.4g} in all {len(values)} steps{cause}"
 
     def _about_units(self) -> Iterator[str]:
-        causes = {"dead": "zero for a whole batch; try a lower rate, or leaky_relu", "saturated": "saturated, and "}
-        causes["saturated"] += "pass on next to no gradient; scale the inputs or the initial weights down"
         for kind, threshold in _MOSTLY.items():
-            # An output may saturate as the model grows sure, so the first step counts too.
-            shares = {
-                (op, after): shares[-1] if kind == "dead" else min(shares[0], shares[-1])
-                for (own_kind, op, after), shares in self.vitals.activities.items()
-                if own_kind == kind
-            }
-            if bad := [key for key, share in shares.items() if share >= threshold]:
-                layers = phrases.listed((after for _, after in bad), 3)
-                share = min(shares[key] for key in bad)
-                yield f"{share:.0%} of the units of the {bad[0][0]} after {layers} are {causes[kind]}"
+            bad: dict[tuple[str, str], float] = {}
+            for (own_kind, op, layer), shares in self.vitals.activities.items():
+                # An output may saturate as the model grows sure, so the first step counts too.
+                share = shares[-1] if kind == "dead" else min(shares[0], shares[-1])
+                if own_kind == kind and share >= threshold:
+                    bad[op, layer] = share
+            if bad:
+                op, _ = next(iter(bad))
+                layers = phrases.listed((layer for _, layer in bad), 3)
+                yield f"{min(bad.values()):.0%} of the units of the {op} after {layers} are {_OF_UNITS[kind]}"
 
 
 def _stands_still(series: list[TermValue]) -> bool:

@@ -89,9 +89,11 @@ def _figure(
                 parts.append(f'<polyline points="{points[0]} {" ".join(points)}" fill="none" {style}/>')
         if name:
             keys.append(f'<span style="color:{colour}">{"━" if dashes == "none" else "╍"}</span> {as_html(name)}')
-    if spoilt := sorted({step for series in table.values() for step, value in enumerate(series) if _is_spoilt(value)}):
-        parts += [f'<circle cx="{axes.x(step):.1f}" cy="{_TOP}" r="3.5" fill="{_NOT_FINITE}"/>' for step in spoilt]
-        keys.append(f'<span style="color:{_NOT_FINITE}">●</span> NaN or inf, from step {spoilt[0] + 1}')
+    if non_finite := sorted(
+        {step for series in table.values() for step, value in enumerate(series) if _is_non_finite(value)}
+    ):
+        parts += [f'<circle cx="{axes.x(step):.1f}" cy="{_TOP}" r="3.5" fill="{_NOT_FINITE}"/>' for step in non_finite]
+        keys.append(f'<span style="color:{_NOT_FINITE}">●</span> NaN or inf, from step {non_finite[0] + 1}')
     size = f'width="{_WIDTH}" height="{_HEIGHT}" viewBox="0 0 {_WIDTH} {_HEIGHT}"'
     return (
         f'<figure style="margin:0;width:{_WIDTH}px;font-size:12px;overflow-wrap:anywhere">'
@@ -116,5 +118,5 @@ def _label(x: float, y: float, anchor: str, words: str) -> str:
     return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}" font-size="11" fill="currentColor">{words}</text>'
 
 
-def _is_spoilt(value: float | None) -> bool:
+def _is_non_finite(value: float | None) -> bool:
     return value is not None and not math.isfinite(value)

@@ -202,11 +202,22 @@ def divergence_frames(first: Site, second: Site) -> tuple[Span, Span] | None:
     return pair if pair and pair[0].file == pair[1].file else None
 
 
+def common_block(first: Site, second: Site) -> tuple[str, list[ast.stmt], ast.stmt, ast.stmt] | None:
+    """The file and the block in which two calls part ways, with the statement of it that leads to each."""
+    pair = divergence_frames(first, second)
+    if pair is None:
+        return None
+    common = syntax(pair[0].file).common_block(*pair)
+    return (pair[0].file, *common) if common else None
+
+
 def stands_below(first: Site, second: Site) -> bool:
     """Whether the first call is written after the second, in a block that holds both."""
-    pair = divergence_frames(first, second)
-    common = pair and syntax(pair[0].file).common_block(*pair)
-    return common is not None and common[0].index(common[1]) > common[0].index(common[2])
+    common = common_block(first, second)
+    if common is None:
+        return False
+    _, block, one, other = common
+    return block.index(one) > block.index(other)
 
 
 def same_function(first: Site, second: Site) -> bool:

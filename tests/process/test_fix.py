@@ -64,7 +64,7 @@ def _reasons(path, attempts):
             splices = tuple(
                 Splice(str(path), text.index(a), text.index(a) + len(a), b) for a, b in replacements.items()
             )
-            outcome = verifier.verify(Candidate(Sources(), ()).then([Edit("", "", splices, claim)]))
+            outcome = verifier.verify(Candidate(Sources(), ()).then([Edit("", splices, claim)]))
             assert isinstance(outcome, Rejection)
             yield outcome.reason
 

@@ -20,9 +20,7 @@ def without(program: Program, activation: LastActivation | None) -> Edit:
     file, call = program.call_at(activation.site.span)
     splices = _without_layer(file, call) if activation.built else _without_call(file, call, activation.name)
     consequence = f"the loss gets the raw scores, and so does any other code that reads this {activation.name}'s result"
-    return Edit(
-        (), f"drop the {activation.name} on {file.line_name(call.lineno)}", tuple(splices), "mended", consequence
-    )
+    return Edit(f"drop the {activation.name} on {file.line_name(call.lineno)}", tuple(splices), "mended", consequence)
 
 
 def _reads_probabilities(node: ast.AST) -> bool:

@@ -48,7 +48,7 @@ def non_reentrant(program: Program) -> Edit:
         for node in file.parents
         if (flag := _reentrant_flag(node)) and ast.unparse(flag) == "True"
     ]
-    edit = Edit((), "pass use_reentrant=False", tuple(splices))
+    edit = Edit("pass use_reentrant=False", tuple(splices))
     # A reentrant checkpoint trains nothing if no input requires grad. The reference, which has none, cannot show that.
     cuts = [cut for call in program.calls if isinstance(call, Backward) for cut in call.cuts]
     if newly_trained := all_of(cut.leaves for cut in cuts if cut.kind == "checkpoint"):

@@ -54,7 +54,7 @@ def _non_reentrant(program: Program, cut: GraphCut) -> Edit:
                 splices += (layout.with_keyword(file, call, "use_reentrant", "False"),)
             break
     consequence = f"{phrases.networks(cut.leaves)} now gets a gradient"
-    return Edit((), "pass use_reentrant=False", splices, "corrected", consequence)
+    return Edit("pass use_reentrant=False", splices, "corrected", consequence)
 
 
 def _without_no_grad(program: Program, cut: GraphCut, backward: Site) -> Edit:
@@ -78,7 +78,7 @@ def _without_no_grad(program: Program, cut: GraphCut, backward: Site) -> Edit:
         except_at=tuple((file.path, each.lineno, last_line(each)) for each in staying),
     )
     consequence = f"{phrases.loss(backward)} now trains {phrases.networks(cut.leaves)} through it"
-    return Edit((), summary, (splice,), "corrected", consequence, intervention=intervention)
+    return Edit(summary, (splice,), "corrected", consequence, intervention=intervention)
 
 
 def _check_serves_nothing_else(program: Program, switch: Switch, backward: Site) -> None:

@@ -49,7 +49,7 @@ def added(program: Program, unstepped: Unstepped) -> Edit:
         last = _last_to_touch_gradients(program, file, block[block.index(filling) :], optimizer)
         splice = layout.after(file, last, [layout.indent_of(file, last) + call for call in calls])
     consequence = f"{phrases.networks(optimizer.parameters)} is now trained"
-    return Edit((), f"call {phrases.listed(calls)}", (splice,), "mended", consequence, adds_steps=True)
+    return Edit(f"call {phrases.listed(calls)}", (splice,), "mended", consequence, adds_steps=True)
 
 
 def _last_backward(program: Program, optimizer: Optimizer) -> Backward:

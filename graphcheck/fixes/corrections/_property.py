@@ -51,7 +51,7 @@ def computed_at_each_use(program: Program, made: Site, uses: list[Site]) -> Edit
         consequence = f"raw_{name} is a new parameter of the module, so it is now trained, and saved in checkpoints"
         intervention = RegisterParameter(((file.path, statement.lineno, last_line(statement)),), name=f"raw_{name}")
     summary = f"compute self.{name} at each use"
-    return Edit((), summary, tuple(splices), "redone", consequence, intervention=intervention)
+    return Edit(summary, tuple(splices), "redone", consequence, intervention=intervention)
 
 
 def _check_is_only_way(name: str, value: ast.expr, uses: list[Site]) -> None:

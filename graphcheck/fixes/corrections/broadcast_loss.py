@@ -33,7 +33,7 @@ def propose(program: Program, finding: Finding) -> Iterator[Edit]:
     operand = _operands(file, seen)[position]
     consequence = f"each sample meets only its own target: {phrases.shape(shorter)}, not {phrases.shape(seen.result)}"
     splice = file.replace(operand, f"{layout.operand(file, operand)}.{method}")
-    yield Edit((), f"add .{method}", (splice,), "mended", consequence)
+    yield Edit(f"add .{method}", (splice,), "mended", consequence)
 
 
 def _operands(file: File, seen: Broadcast) -> list[ast.expr]:

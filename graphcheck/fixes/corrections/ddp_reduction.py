@@ -28,8 +28,8 @@ def propose(program: Program, finding: Finding) -> Iterator[Edit]:
     if event.idle and not event.twice and not event.finds_unused:
         splice = layout.with_keyword(file, call, "find_unused_parameters", "True")
         idle = f"{phrases.networks(event.idle)} will still get no gradient in such iterations"
-        yield Edit((), "pass find_unused_parameters=True", (splice,), consequence=idle, intervention=_WITHOUT_DDP)
+        yield Edit("pass find_unused_parameters=True", (splice,), consequence=idle, intervention=_WITHOUT_DDP)
     elif event.twice and event.finds_unused and not event.idle:
         splices = layout.without_keyword(file, call, "find_unused_parameters")
         risk = "DDP will now raise if a later iteration leaves a parameter unused"
-        yield Edit((), "drop find_unused_parameters", tuple(splices), "assumed", risk, intervention=_WITHOUT_DDP)
+        yield Edit("drop find_unused_parameters", tuple(splices), "assumed", risk, intervention=_WITHOUT_DDP)

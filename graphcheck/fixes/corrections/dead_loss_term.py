@@ -35,7 +35,6 @@ def propose(program: Program, finding: Finding) -> Iterator[Edit]:
             else layout.with_keyword(file, call, "create_graph", "True")
         )
         yield Edit(
-            (),
             "pass create_graph=True",
             (splice,),
             "corrected",
@@ -61,7 +60,7 @@ def propose(program: Program, finding: Finding) -> Iterator[Edit]:
             else [file.replace(call, layout.operand(file, tensor))]
         )
         summary = f"delete {file.line_name(statement.lineno)}" if is_idle else f"drop {dropped}"
-        yield Edit((), summary, tuple(splices), "corrected", consequence, intervention=KeepGraphAtCut(line))
+        yield Edit(summary, tuple(splices), "corrected", consequence, intervention=KeepGraphAtCut(line))
 
 
 def _is_cut(node: ast.AST) -> bool:

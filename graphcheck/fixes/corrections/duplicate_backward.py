@@ -33,7 +33,6 @@ def without_second(program: Program, first: Site, second: Site) -> Edit:
     if is_alone:
         summary += ", with its `with`"
     return Edit(
-        (),
         summary,
         tuple(layout.removed(file, [gone], [statement])),
         "corrected",

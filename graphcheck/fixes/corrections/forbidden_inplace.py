@@ -25,7 +25,6 @@ def propose(program: Program, finding: Finding) -> Iterator[Edit]:
     node = file.node_at(span)
     statement = file.statement_at(span)
     edit = Edit(
-        (),
         "",
         (),
         "write-allowed",

@@ -25,17 +25,17 @@ _RETAINING = KeepGraphs()
 def propose(program: Program, finding: Finding) -> Iterator[Edit]:
     event = finding.subject
     assert isinstance(event, FreedGraph)
-    backward, freer, entered = event.backward, event.freed_by, event.entered_at
-    if freer is None or entered is None:
+    backward, freed_by, entered = event.backward, event.freed_by, event.entered_at
+    if freed_by is None or entered is None:
         raise NotApplicable
     kind = finding.fixes[0].kind
     if kind == "delete-backward":
-        yield without_second(program, freer.site, backward.site)
+        yield without_second(program, freed_by.site, backward.site)
         return
     if kind == "non-reentrant":
         edits = iter([_calls.non_reentrant(program)])
-    elif freer.site != backward.site:
-        edits = iter([_keeping_graph(program, freer, backward)])
+    elif freed_by.site != backward.site:
+        edits = iter([_keeping_graph(program, freed_by, backward)])
     elif _is_constructed(entered, backward):
         sites = [layer.site for layer in backward.layers if layer.site and layer.uses & event.leads_to]
         uses = [site for site in sites if not _is_constructed(site, backward)]
@@ -57,7 +57,7 @@ def _keeping_graph(program: Program, first: Backward, second: Backward) -> Edit:
     """A detach would be faster, but would also cut a gradient that is zero now and is meant to grow."""
     file, call = program.call_at(first.site.span, "backward", "grad")
     summary = f"keep the graph of {phrases.loss(first.site)} for {phrases.loss(second.site)}"
-    return Edit((), summary, (layout.with_keyword(file, call, "retain_graph", "True"),))
+    return Edit(summary, (layout.with_keyword(file, call, "retain_graph", "True"),))
 
 
 def _detached(program: Program, entered: Site, event: FreedGraph) -> Iterator[Edit]:
@@ -73,9 +73,7 @@ def _detached(program: Program, entered: Site, event: FreedGraph) -> Iterator[Ed
 
 def _computed_again(program: Program, entered: Site, backward: Backward) -> Iterator[Edit]:
     value = phrases.value(entered)
-    edit = Edit(
-        (), f"compute {value} in every iteration", (), "redone", f"{value} now follows the weights as they change"
-    )
+    edit = Edit(f"compute {value} in every iteration", (), "redone", f"{value} now follows the weights as they change")
     for frame in entered.frames:
         file = program.sources[frame.file]
         guard = file.parents[file.statement_at(frame)]

@@ -33,7 +33,6 @@ def propose(program: Program, finding: Finding) -> Iterator[Edit]:
     added = [] if is_repeated else [_calls.clear_after(program, file, step, file.code(clear))]
     name = discard.step.optimizer.name
     yield Edit(
-        (),
         f"drop the {file.code(clear)} of {file.line_name(clear.lineno)}"
         if is_repeated
         else f"move {file.code(clear)} after {name}.step()",

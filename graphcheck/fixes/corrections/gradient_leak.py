@@ -27,7 +27,6 @@ def propose(program: Program, finding: Finding) -> Iterator[Edit]:
     sharers = (owner.number,) if owner and owner.number is not None else ()
     loss = phrases.loss(mix.foreign.site)
     edit = Edit(
-        (),
         "",
         (),
         "corrected",

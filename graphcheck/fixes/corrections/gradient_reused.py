@@ -19,7 +19,6 @@ def propose(program: Program, finding: Finding) -> Iterator[Edit]:
         raise NotApplicable
     file, step, optimizer = _calls.step_at(program, reuse.step.site)
     yield Edit(
-        (),
         f"call {optimizer}.zero_grad() after its step",
         (_calls.clear_after(program, file, step, f"{optimizer}.zero_grad()"),),
         "corrected",

@@ -30,7 +30,7 @@ def propose(program: Program, finding: Finding) -> Iterator[Edit]:
         code = phrases.code(files.span_of(value, file.path))
         line = file.line_name(value.lineno)
         cut = f"a later loss that is computed from what {line} keeps no longer trains through {code}"
-        yield Edit((), f"detach {code}", tuple(layout.with_method(file, value, "detach")), "assumed", cut)
+        yield Edit(f"detach {code}", tuple(layout.with_method(file, value, "detach")), "assumed", cut)
 
 
 def _new_parts(value: ast.expr, total: str | None) -> list[ast.expr]:

@@ -23,7 +23,6 @@ def propose(program: Program, finding: Finding) -> Iterator[Edit]:
     for file, node, *_ in switches:
         splices += [*layout.importing_torch(file), file.replace(node, f"{layout.torch(file)}.no_grad()")]
     yield Edit(
-        (),
         f"use no_grad in place of the inference_mode of {switches[0].file.line_name(switches[0].node.lineno)}",
         tuple(splices),
         consequence="what is computed there still gets no gradient; if it should, use neither",

@@ -34,7 +34,6 @@ def propose(program: Program, finding: Finding) -> Iterator[Edit]:
     lines = layout.lifted(file, block, [clip], layout.indent_of(file, step))
     name = finding.subject.step.optimizer.name
     yield Edit(
-        (),
         f"move the clip to just before {name}.step()",
         (*layout.removed(file, block, [clip]), layout.before(file, step, lines)),
         "corrected",

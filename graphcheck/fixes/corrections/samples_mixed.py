@@ -37,7 +37,6 @@ def _with_batch_first(program: Program, spans: list[Span]) -> Edit:
         file, call = program.call_at(span, *_LAYERS)
         splices.append(layout.with_keyword(file, call, "batch_first", "True"))
     return Edit(
-        (),
         f"pass batch_first=True on {phrases.listed(program.sources[span.file].line_name(span.line) for span in spans)}",
         tuple(splices),
         "mended",

@@ -31,7 +31,6 @@ def propose(program: Program, finding: Finding) -> Iterator[Edit]:
         if call.args
     ]
     yield Edit(
-        (),
         f"call {phrases.listed(lines)} before the clip",
         (layout.before(file, clip, [layout.indent_of(file, clip) + line for line in lines]),) if lines else (),
         "corrected",

@@ -18,7 +18,6 @@ def propose(program: Program, finding: Finding) -> Iterator[Edit]:
         for call in (item.context_expr for block in blocks for item in block.items):
             if isinstance(call, ast.Call) and ast.unparse(call.func).endswith("autocast"):
                 yield Edit(
-                    (),
                     f"switch off the cache of the autocast on {file.line_name(call.lineno)}",
                     (layout.with_keyword(file, call, "cache_enabled", "False"),),
                     "corrected",

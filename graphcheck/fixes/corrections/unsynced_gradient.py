@@ -21,17 +21,15 @@ def propose(program: Program, finding: Finding) -> Iterator[Edit]:
     sites = {layer.site for call in backwards for layer in call.layers if layer.site and layer.uses & finding.leaves}
     splices = {}
     for site in sites:
-        calls = (
-            (file, file.node_at(frame)) for frame in reversed(site.frames) for file in [program.sources[frame.file]]
-        )
-        for file, call in calls:
+        for frame in reversed(site.frames):
+            file = program.sources[frame.file]
+            call = file.node_at(frame)
             if isinstance(call, ast.Call) and (wrapper := _wrapper_of(file, call)):
                 splices[file.replace(call.func, wrapper)] = f"{wrapper} in place of {file.code(call.func)}"
                 break
         else:
             raise NotApplicable  # a method of the module, which the wrapper does not have
     yield Edit(
-        (),
         f"call {phrases.listed(sorted(splices.values()))}",
         tuple(sorted(splices)),
         "corrected",

@@ -47,7 +47,7 @@ def _train_again(program: Program, seen: LeftInEval) -> Edit:
             raise NotApplicable
         splice = layout.after(file, last, [f"{layout.indent_of(file, last)}{model}.train()"])
     consequence = "dropout and batch norm stay in train mode after each validation"
-    return Edit((), f"add {model}.train()", (splice,), "mended", consequence)
+    return Edit(f"add {model}.train()", (splice,), "mended", consequence)
 
 
 def _as_the_caller_names_it(model: ast.expr, seen: LeftInEval) -> str:
@@ -79,7 +79,7 @@ def _drop_train(program: Program, seen: ScoredInTrainMode) -> Edit:
         raise NotApplicable
     splices = layout.removed(file, [statement], [statement])
     return Edit(
-        (), f"delete {file.line_name(statement.lineno)}", tuple(splices), "mended", "the validation runs in eval mode"
+        f"delete {file.line_name(statement.lineno)}", tuple(splices), "mended", "the validation runs in eval mode"
     )
 
 
@@ -91,4 +91,4 @@ def _pass_mode(program: Program, seen: DropoutInEval) -> Edit:
     if function is None or not takes_self(function):
         raise NotApplicable
     splice = layout.with_keyword(file, call, "training", "self.training")
-    return Edit((), "pass training=self.training", (splice,), "mended", "this dropout is off in eval mode")
+    return Edit("pass training=self.training", (splice,), "mended", "this dropout is off in eval mode")

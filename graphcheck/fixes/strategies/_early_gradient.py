@@ -44,7 +44,7 @@ class EarlyGradients:
         if program.mentions(*_AVERAGE_IN_HOOKS, "retain_grad"):  # that fills `.grad` under autograd.grad too
             raise NotApplicable
         conflict = conflicts[0]
-        backward = conflicts[0].backward
+        backward = conflict.backward
         file, block, step, _ = common = program.common_block(conflict.write.site, backward.site)
         statements = list(dataflow.flattened(common.stretch))
         own = file.statement_at(backward.site.span)

@@ -41,7 +41,7 @@ def propose(program: Program, conflicts: Sequence[Conflict]) -> Iterator[Edit]:
             continue
         names = phrases.listed(" ".join(file.code(node).split()) for file, node in chosen)
         splices = [splice for file, node in chosen for splice in _cloned(file, node)]
-        yield Edit(REMEDIES, f"use a clone of {names}", tuple(splices))
+        yield Edit(f"use a clone of {names}", tuple(splices), remedies=REMEDIES)
 
 
 def _cloned(file: File, node: ast.expr) -> list[Splice]:

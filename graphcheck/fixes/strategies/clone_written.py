@@ -27,4 +27,4 @@ def propose(program: Program, conflicts: Sequence[Conflict]) -> Iterator[Edit]:
     else:
         line = f"{layout.indent_of(file, statement)}{target.id} = {target.id}.clone()"
         splices = [layout.before(file, statement, [line])]
-    yield Edit(REMEDIES, f"write into a clone of {target.id}", tuple(splices))
+    yield Edit(f"write into a clone of {target.id}", tuple(splices), remedies=REMEDIES)

@@ -66,7 +66,6 @@ def rollout_without_graph(program: Program, made: Site, backwards: Sequence[Back
         raise NotApplicable
     where = f"the forward of {file.line_name(stretch[0].lineno)}"
     return Edit(
-        REMEDIES,
         f"run {where} under torch.no_grad()",
         (
             *layout.importing_torch(file),
@@ -74,6 +73,7 @@ def rollout_without_graph(program: Program, made: Site, backwards: Sequence[Back
         ),
         "detached-constant",
         f"the results of {where} become constants, and no gradient flows into it",
+        remedies=REMEDIES,
     )
 
 
@@ -115,11 +115,11 @@ def _edit(names: set[str], splices: list[Splice], claim: Claim) -> Edit:
     listed = phrases.listed(sorted(names))
     where = "before the next iteration" if claim == "detached-state" else "before the loop"
     return Edit(
-        REMEDIES,
         f"detach {listed} {where}",
         tuple(splices),
         claim,
         f"gradients now stop at {listed}, and no longer flow into the forward that it came from",
+        remedies=REMEDIES,
     )
 
 

@@ -40,12 +40,12 @@ def propose(program: Program, conflicts: Sequence[Conflict]) -> Iterator[Edit]:
     lines = layout.lifted(file, block, chosen, layout.indent_of(file, stepping))
     names = phrases.listed(sorted(given))
     yield Edit(
-        REMEDIES,
         f"compute {names} after {phrases.write(write)}",
         (*layout.removed(file, block, chosen), layout.after(file, last, lines)),
         "redone",
         f"{names} now come from {phrases.networks(stepped)} after the update, not before it",
         crossed=program.crossed(file, passed),
+        remedies=REMEDIES,
     )
 
 

@@ -15,4 +15,6 @@ REMEDIES = (Remedy.MOVE_WRITE,)
 def propose(program: Program, conflicts: Sequence[Conflict]) -> Iterator[Edit]:
     moves = [_move.move(program, own) for own in grouped(conflicts, lambda conflict: conflict.write.site)]
     splices = tuple(splice for each in moves for splice in each.splices)
-    yield Edit(REMEDIES, moves[0].words, splices, crossed=tuple(line for each in moves for line in each.crossed))
+    yield Edit(
+        moves[0].words, splices, crossed=tuple(line for each in moves for line in each.crossed), remedies=REMEDIES
+    )

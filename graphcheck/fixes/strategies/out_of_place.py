@@ -29,7 +29,7 @@ def propose(program: Program, conflicts: Sequence[Conflict]) -> Iterator[Edit]:
     _copying.check_nothing_else_sees(program, conflicts)
     if splices := rewritten(file, node, write.op):
         _copying.check_no_caller_sees(program, conflicts[0])
-        yield Edit(REMEDIES, f"make the write of {file.line_name(span.line)} out of place", tuple(splices))
+        yield Edit(f"make the write of {file.line_name(span.line)} out of place", tuple(splices), remedies=REMEDIES)
     elif isinstance(node, ast.Call) and not write.op.endswith("_"):
         layers = {read.write.layer for conflict in conflicts for read in conflict.reads if read.write.layer}
         sites = [layer.built_at for layer in layers if layer.built_at]
@@ -37,12 +37,12 @@ def propose(program: Program, conflicts: Sequence[Conflict]) -> Iterator[Edit]:
         if flags and None not in flags and not _copying.may_any_caller_see(program, [site.span for site in sites]):
             names = phrases.listed(sorted(layer.name for layer in layers))
             splices = sorted(each.replace(flag, "False") for each, flag in filter(None, flags))
-            yield Edit(REMEDIES, f"set inplace=False for {names}", tuple(splices))
+            yield Edit(f"set inplace=False for {names}", tuple(splices), remedies=REMEDIES)
         callers = [program.sources[path] for path in dict.fromkeys(frame.file for frame in write.site.all_frames)]
         for calls in _constructors(callers, node, write.op):
             if not _copying.may_any_caller_see(program, [files.span_of(flag, each.path) for each, flag in calls]):
                 splices = [each.replace(flag, "False") for each, flag in calls]
-                yield Edit(REMEDIES, f"set inplace=False for this {write.op}", tuple(splices))
+                yield Edit(f"set inplace=False for this {write.op}", tuple(splices), remedies=REMEDIES)
 
 
 def rewritten(file: File, node: ast.AST, op: str) -> list[Splice]:

@@ -57,11 +57,11 @@ def propose(program: Program, conflicts: Sequence[Conflict]) -> Iterator[Edit]:
     stepped = phrases.networks(all_of(each.written for each in affected))
     sees = "see" if len({conflict.backward.site for conflict in affected}) > 1 else "sees"
     yield Edit(
-        REMEDIES,
         ", and ".join([f"compute {losses} after {steps}", *_backward_inputs.words(unaffected)]),
         (*splices, *_backward_inputs.restrict(program, unaffected)),
         claim="redone",
         consequence=f"{losses} now {sees} {stepped} after the update, not before it",
+        remedies=REMEDIES,
     )
 
 

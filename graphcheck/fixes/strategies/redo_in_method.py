@@ -34,11 +34,11 @@ def propose(program: Program, conflicts: Sequence[Conflict]) -> Iterator[Edit]:
     steps = phrases.listed(phrases.write(conflict.write) for conflict in conflicts)
     stepped = phrases.networks(all_of(conflict.written for conflict in conflicts))
     yield Edit(
-        REMEDIES,
         f"run the forward for {phrases.listed(words)}, after {steps}",
         tuple(splices),
         "redone",
         f"{losses} now {'see' if words[1:] else 'sees'} {stepped} after the update, not before it",
+        remedies=REMEDIES,
     )
 
 

@@ -57,12 +57,12 @@ def _reorder(program: Program, conflicts: Sequence[Conflict], *, moving: bool, c
     is_half = moves and not taken and _backward_inputs.words(passed)
     shared = all_of(program.applied_from(conflict.backward) & conflict.written for conflict in taken)
     return Edit(
-        tuple(remedy for remedy, used in zip(REMEDIES, (is_restricted, moves, taken), strict=True) if used),
         ", and ".join([*words, *_backward_inputs.words(restricted)]),
         (*moving_only, *gradients.splices, *_backward_inputs.restrict(program, restricted)),
         consequence=f"{phrases.networks(shared)} gets a gradient that was taken at its old weights" if shared else None,
         crossed=(*(statement for each in moves for statement in each.crossed), *gradients.crossed),
-        shortcut=Edit((Remedy.MOVE_STEP,), f"only {', and '.join(words)}", moving_only) if is_half else None,
+        shortcut=Edit(f"only {', and '.join(words)}", moving_only, remedies=(Remedy.MOVE_STEP,)) if is_half else None,
+        remedies=tuple(remedy for remedy, used in zip(REMEDIES, (is_restricted, moves, taken), strict=True) if used),
     )
 
 

@@ -38,11 +38,11 @@ def propose(program: Program, conflicts: Sequence[Conflict]) -> Iterator[Edit]:
     shapes = {read.leaf or read.saved_at: read.shape for conflict in conflicts for read in conflict.reads}
     users = phrases.listed(phrases.backward(conflict.backward.site) for conflict in conflicts)
     yield Edit(
-        REMEDIES,
         "let PyTorch keep the old values, with allow_mutation_on_saved_tensors",
         (*layout.importing_torch(file), wrapping),
         consequence=f"{users} will use old values. That takes memory for a copy of each saved tensor that is "
         f"overwritten (at least {sum(map(math.prod, shapes.values())):,} numbers here), and hides the next such bug",
+        remedies=REMEDIES,
     )
 
 

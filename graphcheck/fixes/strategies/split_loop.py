@@ -36,11 +36,11 @@ def propose(program: Program, conflicts: Sequence[Conflict]) -> Iterator[Edit]:
     splices = (*layout.removed(file, block, chosen), layout.after(file, loop, lines))
     summary = "step in a second loop, after the last backward"
     yield Edit(
-        REMEDIES,
         ", and ".join([summary, *_backward_inputs.words(backwards)]),
         (*splices, *_backward_inputs.restrict(program, backwards)),
         crossed=program.crossed(file, staying),
-        shortcut=Edit(REMEDIES, f"{summary}, and change nothing else", splices),
+        shortcut=Edit(f"{summary}, and change nothing else", splices, remedies=REMEDIES),
+        remedies=REMEDIES,
     )
 
 

@@ -33,10 +33,10 @@ def propose(program: Program, conflicts: Sequence[Conflict]) -> Iterator[Edit]:
     lines = layout.lifted(file, block, early, layout.indent_of(file, last))
     summary = f"make the update of {file.line_name(early[0].lineno)} after that of {file.line_name(last.lineno)}"
     yield Edit(
-        REMEDIES,
         summary,
         (*layout.removed(file, block, early), layout.after(file, last, lines)),
         crossed=program.crossed(file, [*early, *passed]),
+        remedies=REMEDIES,
     )
 
 

@@ -64,8 +64,8 @@ class Budget:
         elif behind := next(filter(self._is_worth_waiting_for, history.short_of(steps)), None):
             self.awaited = f"{behind.name}, which has taken {history.steps[behind.name]} of {steps} steps"
         elif any(
-            0 < (pace.updates_to_end or 0) <= PATIENCE * steps - busiest
-            for pace in self._analysis.schedules.paces.values()
+            0 < (progress.updates_to_end or 0) <= PATIENCE * steps - busiest
+            for progress in self._analysis.schedules.progress.values()
         ):
             self.awaited = "the end of the learning-rate schedule"
         elif idle := self._analysis.weight_changes.waiting_for_data():

@@ -32,9 +32,8 @@ class ByHand:
     def __init__(self) -> None:
         self.onto_itself: dict[Site, set[Leaf]] = defaultdict(set)
         self.real_copies: dict[Site, set[Leaf | None]] = defaultdict(set)  # with their sources
-        self.ignored_flags: dict[
-            Site, tuple[IneffectiveFlag, Step, set[Leaf]]
-        ] = {}  # with what steps have changed since
+        # Each with a step that followed, and the parameters that steps have changed since.
+        self.ignored_flags: dict[Site, tuple[IneffectiveFlag, Step, set[Leaf]]] = {}
         self.frozen: set[Leaf] = set()  # really, and seen since a flag was set
         self.manual_reuses: dict[Site, tuple[Backward, Counter[Leaf]]] = {}
         self.assigned_reuses: dict[Site, Counted[Reuse]] = {}

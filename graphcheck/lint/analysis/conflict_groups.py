@@ -105,35 +105,28 @@ class ConflictGroup:
     @cached_property
     def passes_unrun_backward(self) -> bool:
         """Whether a line between the write and the backward could call backward too, and has not done so yet."""
-        pair = files.divergence_frames(self.write.site, self.backward.site)
-        if not pair:
-            return False
-        syntax = files.syntax(pair[0].file)
-        common = syntax.common_block(*pair)
+        common = files.common_block(self.write.site, self.backward.site)
         if not common:
             return False
-        block, first, second = common
+        file, block, first, second = common
         calls = (
             call for call in (*self.analysis.history.timeline, *self.conflicts[0].between) if isinstance(call, Backward)
         )
-        ran = {frame for call in calls for frame in call.site.all_frames if frame.file == pair[0].file}
+        ran = {frame for call in calls for frame in call.site.all_frames if frame.file == file}
         between = dataflow.flattened(block[block.index(first) + 1 : block.index(second)])
         unrun = (statement for statement in between if not any(covers(statement, frame) for frame in ran))
-        return any(may_call(syntax, statement, "backward") for statement in unrun)
+        return any(may_call(files.syntax(file), statement, "backward") for statement in unrun)
 
     @cached_property
     def is_made_for_next_iteration(self) -> bool:
         """Whether the stale forward stands ahead of the step in a loop, unused by that iteration's backward."""
         read = self.main_read
-        pair = files.divergence_frames(read.saved_at, self.write.site)
-        if not pair:
-            return False
-        syntax = files.syntax(pair[0].file)
-        common = syntax.common_block(*pair)
+        common = files.common_block(read.saved_at, self.write.site)
         if not common or read.retained_by or not self.conflicts[0].repeats:
             return False
-        block, forward, step = common
-        return isinstance(syntax.parents[forward], (ast.For, ast.While)) and block.index(forward) < block.index(step)
+        file, block, forward, step = common
+        is_in_loop = isinstance(files.syntax(file).parents[forward], ast.For | ast.While)
+        return is_in_loop and block.index(forward) < block.index(step)
 
     @cached_property
     def carrier(self) -> carriers.Carrier | None:

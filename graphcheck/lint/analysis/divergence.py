@@ -39,7 +39,7 @@ class Divergence(NamedTuple):
     replica: Replica
     ranks: tuple[int, int]
     cause: Cause
-    changes: tuple[Change | None, Change | None]  # the guilty one on each rank; None where that rank made none
+    changes: tuple[Change | None, Change | None]  # the blamed one on each rank; None where that rank made none
     steps: range  # in or after one of these it began; 0 is before any
     difference: Difference | None  # None where it lies between the sampled elements
     is_after_jump: bool = False
@@ -125,10 +125,10 @@ def _cause(one: Round, other: Round) -> tuple[Cause, tuple[Change | None, Change
     changes = _first_unlike([(each.weight, [c for c in each.changes if c.kind != "gradient"]) for each in rounds])
     first, second = changes
     if first is None or second is None or (first.kind, second.kind) != ("step", "step"):
-        guilty = first or second
-        if guilty is None:
+        blamed = first or second
+        if blamed is None:
             return _by_lines(one, other)
-        return Cause.STEP if guilty.kind == "step" else Cause.WRITE, changes
+        return Cause.STEP if blamed.kind == "step" else Cause.WRITE, changes
     edits = [
         (each.gradient, [change for change in each.changes[: each.changes.index(step)] if change.kind == "gradient"])
         for each, step in zip(rounds, (first, second), strict=True)
@@ -159,9 +159,9 @@ def _by_lines(one: Round, other: Round) -> tuple[Cause, tuple[Change | None, Cha
         next((change for change in own.changes if all(change[:2] != each[:2] for each in theirs.changes)), None)
         for own, theirs in ((one, other), (other, one))
     ]
-    if guilty := odd[0] or odd[1]:
-        cause = {"gradient": Cause.GRADIENT, "step": Cause.STEP}.get(guilty.kind, Cause.WRITE)
-        return cause, (guilty, None) if odd[0] else (None, guilty)
+    if blamed := odd[0] or odd[1]:
+        cause = {"gradient": Cause.GRADIENT, "step": Cause.STEP}.get(blamed.kind, Cause.WRITE)
+        return cause, (blamed, None) if odd[0] else (None, blamed)
     return Cause.UNSEEN, (next((change for change in one.changes if change.kind == "step"), None),) * 2
 
 

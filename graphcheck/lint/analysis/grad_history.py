@@ -26,7 +26,7 @@ from graphcheck.lint.analysis.counting import Counted, count
 from graphcheck.lint.analysis.set_by_hand import HandSetSources
 
 # Dead optimizers are forgotten beyond this many, as a program may make one in every iteration.
-_MAX_ACCOUNTS = 2048
+_MOST_OPTIMIZERS = 2048
 _STEPS_BETWEEN_MERGES = 64  # of the entries that no step touches
 
 
@@ -215,12 +215,10 @@ class GradHistory:
 
     def training(self) -> tuple[Training, ...]:
         steps = Counter[str]()
-        for optimizer_history in self.optimizer_histories.values():
-            steps[optimizer_history.optimizer.name] += optimizer_history.steps
-        latest = {
-            optimizer_history.optimizer.name: optimizer_history
-            for optimizer_history in self.optimizer_histories.values()
-        }
+        latest: dict[str, OptimizerHistory] = {}
+        for optimizer, optimizer_history in self.optimizer_histories.items():
+            steps[optimizer.name] += optimizer_history.steps
+            latest[optimizer.name] = optimizer_history
         rows = []
         for name, optimizer_history in latest.items():
             optimizer = optimizer_history.optimizer
@@ -231,7 +229,7 @@ class GradHistory:
 
     def _history_of(self, optimizer: Optimizer) -> OptimizerHistory:
         if optimizer not in self.optimizer_histories:
-            if len(self.optimizer_histories) >= _MAX_ACCOUNTS and (
+            if len(self.optimizer_histories) >= _MOST_OPTIMIZERS and (
                 dead := next((o for o in self.optimizer_histories if not o.alive), None)
             ):
                 del self.optimizer_histories[dead]

@@ -44,5 +44,5 @@ class MeasuredTerms:
 
 
 def _has_nan(norms: dict[Leaf, float | None]) -> bool:
-    """Then the weights may be spoilt already, and the earlier measurement says more."""
+    """Then the weights may hold NaN already, and the earlier measurement says more."""
     return not all(math.isfinite(norm or 0) for norm in norms.values())

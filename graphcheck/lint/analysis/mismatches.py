@@ -8,7 +8,7 @@ from typing import NamedTuple
 from graphcheck.base.events import Collective, Group, RankState, Site
 
 
-class Stand(NamedTuple):
+class RankActivity(NamedTuple):
     """What one rank does at the point where the ranks part."""
 
     collective: Collective | None  # None: it has finished, or waits in something else
@@ -16,33 +16,33 @@ class Stand(NamedTuple):
     has_finished: bool = False
 
 
-def mismatch(states: Mapping[int, RankState], *, has_crashed: bool) -> dict[int, Stand] | None:
+def mismatch(states: Mapping[int, RankState], *, has_crashed: bool) -> dict[int, RankActivity] | None:
     """By rank. It takes a crash or a rank that stands still, and a rank that is merely slow is no reason."""
     if not has_crashed and all(state.status not in ("stalled", "waiting") for state in states.values()):
         return None
     names = dict.fromkeys(name for state in states.values() for name in state.groups)
     for name in names:
-        for stands in _by_number(states, name, has_crashed):
-            if _are_unlike(stands):
-                return stands
+        for activities in _by_number(states, name, has_crashed):
+            if _are_unlike(activities):
+                return activities
     return _deadlock(states)
 
 
 def _by_number(
     states: Mapping[int, RankState], name: tuple[str, Group], has_crashed: bool
-) -> Iterator[dict[int, Stand]]:
+) -> Iterator[dict[int, RankActivity]]:
     members = {rank: state for rank, state in sorted(states.items()) if name in state.groups}
     for number in sorted({number for state in members.values() for number in state.groups[name].latest}):
-        stands = {}
+        activities = {}
         for rank, state in members.items():
             count, latest = state.groups[name]
             if number in latest:
-                stands[rank] = Stand(latest[number], latest[number].site)
+                activities[rank] = RankActivity(latest[number], latest[number].site)
             elif number == count + 1 and state.status == "finished":
-                stands[rank] = Stand(None, state.site, has_finished=True)
+                activities[rank] = RankActivity(None, state.site, has_finished=True)
             elif number == count + 1 and has_crashed and state.inside and _is_ddps_group(state, name):
-                stands[rank] = Stand(state.inside, state.inside.site)  # it was aborted before it could tell
-        yield stands
+                activities[rank] = RankActivity(state.inside, state.inside.site)  # it was aborted before it could tell
+        yield activities
 
 
 def _is_ddps_group(state: RankState, name: tuple[str, Group]) -> bool:
@@ -50,9 +50,9 @@ def _is_ddps_group(state: RankState, name: tuple[str, Group]) -> bool:
     return any(each.maker == "DDP" for each in state.groups[name].latest.values()) and len(state.groups) == 1
 
 
-def _are_unlike(stands: Mapping[int, Stand]) -> bool:
-    made = [stand.collective for stand in stands.values() if stand.collective]
-    if made and len(made) < len(stands):
+def _are_unlike(activities: Mapping[int, RankActivity]) -> bool:
+    made = [activity.collective for activity in activities.values() if activity.collective]
+    if made and len(made) < len(activities):
         return True
     by_ddp = [each for each in made if each.maker == "DDP"]
     # A backward may make any collective, and under `Join` torch answers those of DDP from Python.
@@ -63,7 +63,7 @@ def _are_unlike(stands: Mapping[int, Stand]) -> bool:
     return len({each.kind for each in made} - {None}) > 1 or len({each.sizes for each in made} - {()}) > 1
 
 
-def _deadlock(states: Mapping[int, RankState]) -> dict[int, Stand] | None:
+def _deadlock(states: Mapping[int, RankState]) -> dict[int, RankActivity] | None:
     """All ranks wait, in different groups or for each other's messages."""
     waiting = [state for state in states.values() if state.status == "waiting"]
     if not waiting or len(waiting) + sum(each.status == "finished" for each in states.values()) < waiting[0].world_size:
@@ -76,4 +76,4 @@ def _deadlock(states: Mapping[int, RankState]) -> dict[int, Stand] | None:
     is_in_collective = all(any(made.site == state.site for made in last) for state in waiting)
     if is_in_collective and all(len(each) == 1 for each in counts.values()):  # one that takes long
         return None
-    return {rank: Stand(None, state.site, state.status == "finished") for rank, state in sorted(states.items())}
+    return {rank: RankActivity(None, state.site, state.status == "finished") for rank, state in sorted(states.items())}

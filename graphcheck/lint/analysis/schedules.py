@@ -1,4 +1,4 @@
-"""How each learning-rate schedule keeps pace with its optimizer."""
+"""How each learning-rate schedule keeps up with its optimizer."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class ScheduleProgress:
     _since_update: int = 0
 
     @property
-    def is_hurried(self) -> bool:
+    def steps_often(self) -> bool:
         """Whether it steps often enough for an overrun to be reported. For a cosine, once for each update is enough."""
         return self.per_update >= (1 if self.schedule.is_periodic else 2)
 
@@ -34,7 +34,7 @@ class ScheduleProgress:
     def updates_to_end(self) -> int | None:
         """How many more steps of the optimizer would show an overrun. None if there is none to wait for."""
         length = self.schedule.length
-        if length is None or not self.is_hurried or self.has_overrun:
+        if length is None or not self.steps_often or self.has_overrun:
             return None
         return int(max(length[1] * 1.1 - self.position, 0) // self.per_update) + 2
 
@@ -64,25 +64,23 @@ class Schedules:
     """Counts each learning-rate scheduler's steps against those of its optimizer."""
 
     def __init__(self) -> None:
-        self.paces: dict[Schedule, ScheduleProgress] = {}
+        self.progress: dict[Schedule, ScheduleProgress] = {}
 
     def observe(self, event: Event) -> None:
         match event:
             case ScheduleStep(schedule, _, position):
-                if schedule not in self.paces and len(self.paces) >= _MOST_SCHEDULES:
-                    del self.paces[next(iter(self.paces))]
-                pace = self.paces.get(schedule) or self.paces.setdefault(
-                    schedule, ScheduleProgress(schedule, position=position)
-                )
+                if schedule not in self.progress and len(self.progress) >= _MOST_SCHEDULES:
+                    del self.progress[next(iter(self.progress))]
+                progress = self.progress.setdefault(schedule, ScheduleProgress(schedule, position=position))
                 if position > 0:
-                    pace.advance(event)
+                    progress.advance(event)
             case NewOptimizer(optimizer) if not optimizer.auxiliary:
-                for pace in self.paces.values():
-                    if pace.schedule.optimizer.parameters & optimizer.parameters and len(pace.successors) < 8:
-                        pace.successors.add(optimizer)
+                for progress in self.progress.values():
+                    if progress.schedule.optimizer.parameters & optimizer.parameters and len(progress.successors) < 8:
+                        progress.successors.add(optimizer)
             case Step(optimizer=optimizer):
-                for pace in self.paces.values():
-                    if pace.schedule.optimizer is optimizer:
-                        pace.update(event)
-                    elif optimizer in pace.successors:
-                        pace.successor_step = event
+                for progress in self.progress.values():
+                    if progress.schedule.optimizer is optimizer:
+                        progress.update(event)
+                    elif optimizer in progress.successors:
+                        progress.successor_step = event

@@ -101,7 +101,9 @@ def _joined(values: list[TermValue]) -> TermValue:
     references = [each.reference for each in values if each.reference]
     reference = None
     if references:
-        value, chance, floor = (_mean([each[index] for each in references]) for index in (0, 1, 2))  # type: ignore[misc]
+        value = _mean([each.value for each in references])
+        chance = _mean([each.chance for each in references])
+        floor = _mean([each.floor for each in references])
         reference = Reference(value, chance, floor, references[0].why)
     weighted = _mean([each.weighted for each in values])
     return TermValue(_mean([each.value for each in values]), weighted, values[0].is_of_weights, reference)

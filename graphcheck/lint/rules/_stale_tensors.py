@@ -102,11 +102,8 @@ class OverwriteDescription(ConflictGroup):
 
     @property
     def name(self) -> str:
-        return (
-            f"the result of {name_of(self.main_read)}"
-            if self.main_read.made_at
-            else name_of(self.main_read) or "a tensor"
-        )
+        name = name_of(self.main_read)
+        return f"the result of {name}" if self.main_read.made_at else name or "a tensor"
 
     @property
     def others(self) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from graphcheck.base.events import Site
 from graphcheck.lint import phrases
-from graphcheck.lint.analysis.mismatches import Stand, mismatch
+from graphcheck.lint.analysis.mismatches import RankActivity, mismatch
 from graphcheck.lint.analysis.ranks import Ranks
 from graphcheck.lint.findings import Finding, Fix
 from graphcheck.lint.rules import _ranks
@@ -22,45 +22,47 @@ _SAME_SIZE = Fix("same-size", "pad the tensor to one shape and dtype on all rank
 
 
 def compare(ranks: Ranks, _: Sequence[Finding]) -> Iterator[Finding]:
-    stands = mismatch(ranks.states, has_crashed=ranks.has_crashed) or {}
-    groups: dict[Stand, list[int]] = defaultdict(list)
-    for rank, stand in stands.items():
-        groups[stand].append(rank)
-    placed = [(stand, stand.site) for stand in groups if stand.site]
+    activities = mismatch(ranks.states, has_crashed=ranks.has_crashed) or {}
+    groups: dict[RankActivity, list[int]] = defaultdict(list)
+    for rank, activity in activities.items():
+        groups[activity].append(rank)
+    placed = [(activity, activity.site) for activity in groups if activity.site]
     if not placed:
         return
     sites = [site for _, site in placed]
-    guilty, site = min(placed, key=lambda pair: (*_innocence(pair[0], pair[1], sites), len(groups[pair[0]])))
-    shows_sizes = len({stand.collective and stand.collective.kind for stand in groups}) == 1
-    doings = {stand: _doing(stand, each, shows_sizes=shows_sizes) for stand, each in groups.items()}
+    blamed, site = min(placed, key=lambda pair: (*_blame_order(pair[0], pair[1], sites), len(groups[pair[0]])))
+    shows_sizes = len({activity.collective and activity.collective.kind for activity in groups}) == 1
+    descriptions = {activity: _described(activity, each, shows_sizes=shows_sizes) for activity, each in groups.items()}
     marks = [
         mark
-        for stand, at in placed
+        for activity, at in placed
         for mark in labels(
-            at, doings[stand], primary=stand is guilty, apart_from=next((s for s in sites if s != at), None)
+            at, descriptions[activity], primary=activity is blamed, apart_from=next((s for s in sites if s != at), None)
         )
     ]
-    others = [doing for stand, doing in doings.items() if stand is not guilty]
+    others = [description for activity, description in descriptions.items() if activity is not blamed]
     yield finding(
         RULE,
         "error",
-        f"{doings[guilty]}, while {phrases.listed(others)}" if others else f"{doings[guilty]} for each other",
+        f"{descriptions[blamed]}, while {phrases.listed(others)}"
+        if others
+        else f"{descriptions[blamed]} for each other",
         site,
         None,
         (),
         silent=False,
         ends_run=True,
-        ranks=tuple(stands),
-        fixes=(_way_out(guilty, list(groups)),),
+        ranks=tuple(activities),
+        fixes=(_fix_for(blamed, list(groups)),),
         labels=tuple(marks),
         notes=("ranks pair their collectives by order alone, so a real run hangs here until its timeout, or crashes",),
     )
 
 
-def _innocence(stand: Stand, site: Site, sites: list[Site]) -> tuple[bool, bool, bool]:
+def _blame_order(activity: RankActivity, site: Site, sites: list[Site]) -> tuple[bool, bool, bool]:
     """The likely cause is under an `if` that the other ranks are not in, and is a call that the script makes itself."""
-    is_by_script = stand.collective is not None and stand.collective.maker == "script"
-    return stand.has_finished, not _is_conditional(site, sites), not is_by_script
+    is_by_script = activity.collective is not None and activity.collective.maker == "script"
+    return activity.has_finished, not _is_conditional(site, sites), not is_by_script
 
 
 def _is_conditional(site: Site, sites: list[Site]) -> bool:
@@ -71,11 +73,11 @@ def _tests_around(site: Site) -> set[ast.AST]:
     return {node for frame in site.frames for node in files.enclosing(frame) if isinstance(node, ast.If)}
 
 
-def _doing(stand: Stand, ranks: list[int], *, shows_sizes: bool) -> str:
+def _described(activity: RankActivity, ranks: list[int], *, shows_sizes: bool) -> str:
     who = phrases.ranks(ranks)
-    collective = stand.collective
+    collective = activity.collective
     if collective is None:
-        one, several = ("has finished", "have finished") if stand.has_finished else ("waits", "wait")
+        one, several = ("has finished", "have finished") if activity.has_finished else ("waits", "wait")
         return f"{who} {several if ranks[1:] else one}"
     what = collective.kind or "a collective"
     if collective.maker == "DDP":
@@ -85,14 +87,14 @@ def _doing(stand: Stand, ranks: list[int], *, shows_sizes: bool) -> str:
     return f"{who} {'are' if ranks[1:] else 'is'} in {what}"
 
 
-def _way_out(guilty: Stand, stands: list[Stand]) -> Fix:
-    made = [stand.collective for stand in stands if stand.collective]
-    if len(made) == len(stands) and len({(each.kind, each.site) for each in made}) == 1:
+def _fix_for(blamed: RankActivity, activities: list[RankActivity]) -> Fix:
+    made = [activity.collective for activity in activities if activity.collective]
+    if len(made) == len(activities) and len({(each.kind, each.site) for each in made}) == 1:
         return _SAME_SIZE
-    sites = [stand.site for stand in stands if stand.site]
-    is_conditional = guilty.site is not None and _is_conditional(guilty.site, sites)
-    if guilty.collective and guilty.collective.maker == "DDP":
-        return _WITHOUT_DDP if is_conditional and not guilty.collective.in_backward else _EVEN
+    sites = [activity.site for activity in activities if activity.site]
+    is_conditional = blamed.site is not None and _is_conditional(blamed.site, sites)
+    if blamed.collective and blamed.collective.maker == "DDP":
+        return _WITHOUT_DDP if is_conditional and not blamed.collective.in_backward else _EVEN
     return _EVEN if not is_conditional and any(each.maker == "DDP" for each in made) else _ON_ALL
 
 

@@ -22,7 +22,7 @@ def check(analysis: Analysis) -> Iterator[Finding]:
 def _finding(event: FreedGraph, analysis: Analysis) -> Finding:
     step = analysis.lifetimes.stepped_between.get(event)
     backward = event.backward
-    freer = event.freed_by
+    freed_by = event.freed_by
     entered = event.entered_at
     needing = phrases.backward(backward.site)
     notes = []
@@ -33,12 +33,12 @@ def _finding(event: FreedGraph, analysis: Analysis) -> Finding:
             f"retain_graph=True is no fix: {step.optimizer.name}.step() has since changed the weights behind that graph"
         )
 
-    if freer is None or entered is None:
+    if freed_by is None or entered is None:
         blame = backward.site
         message = f"{needing} runs through a graph that has been freed"
         marks = labels(backward.site, "needs tensors that a backward before the watch has freed", primary=True)
         fixes = [COMPUTE_AFRESH]
-    elif freer is backward:
+    elif freed_by is backward:
         blame = entered
         message = f"reentrant checkpoints share {value}, and the first to run backward frees its graph"
         marks = labels(
@@ -47,16 +47,16 @@ def _finding(event: FreedGraph, analysis: Analysis) -> Finding:
         marks += labels(backward.site, "runs a backward of its own for each of them", number=2, calls=BACKWARD)
         notes = [f"a detach would stop the error, and with it the training of {phrases.networks(event.leads_to)}"]
         fixes = [Fix("non-reentrant", "pass use_reentrant=False to checkpoint, or pass this tensor as an argument")]
-    elif freer.site != backward.site and backward.repeats == (freer.clock, freer.site):
-        blame = own_line(freer.site, backward.site)
+    elif freed_by.site != backward.site and backward.repeats == (freed_by.clock, freed_by.site):
+        blame = own_line(freed_by.site, backward.site)
         message = f"the backward of {phrases.loss(backward.site)} runs twice, and the first frees its graph"
         marks = labels(blame, "runs it, and frees its saved tensors", number=1, primary=True, calls=BACKWARD)
-        marks += labels(backward.site, "runs it again", number=2, calls=BACKWARD, apart_from=freer.site)
+        marks += labels(backward.site, "runs it again", number=2, calls=BACKWARD, apart_from=freed_by.site)
         notes = notes or ["retain_graph=True would stop the error, and add the same gradient a second time"]
         fixes = [
             Fix("delete-backward", "delete one of the two calls: one backward fills every gradient behind the loss")
         ]
-    elif freer.site == backward.site:
+    elif freed_by.site == backward.site:
         blame = entered
         message = f"{value} is carried into a later iteration, whose backward finds its graph freed"
         marks = labels(entered, "computed in an earlier iteration, and kept with its graph", number=1, primary=True)
@@ -65,15 +65,15 @@ def _finding(event: FreedGraph, analysis: Analysis) -> Finding:
         marks += carried(carrier)
         fixes = _for_carried(event, analysis, carrier, forward)
     else:
-        first = phrases.backward(freer.site)
-        blame = freer.site
+        first = phrases.backward(freed_by.site)
+        blame = freed_by.site
         message = f"{first} frees a graph that {needing} still needs"
-        marks = [Label(entered.divergence_from(freer.site), "both losses depend on this", number=1)]
+        marks = [Label(entered.divergence_from(freed_by.site), "both losses depend on this", number=1)]
         marks += labels(
-            freer.site, "frees its saved tensors", number=2, primary=True, calls=BACKWARD, apart_from=backward.site
+            freed_by.site, "frees its saved tensors", number=2, primary=True, calls=BACKWARD, apart_from=backward.site
         )
-        marks += labels(backward.site, "needs them again", number=3, calls=BACKWARD, apart_from=freer.site)
-        fixes = _for_two_losses(event, freer, analysis, forward)
+        marks += labels(backward.site, "needs them again", number=3, calls=BACKWARD, apart_from=freed_by.site)
+        fixes = _for_two_losses(event, freed_by, analysis, forward)
     return Finding(
         rule=RULE.name,
         severity="error",
@@ -104,9 +104,9 @@ def _for_carried(event: FreedGraph, analysis: Analysis, carrier: Carrier | None,
     return [redo, detach] if untrained or not event.leads_to & backward.forwarded else [detach, redo]
 
 
-def _for_two_losses(event: FreedGraph, freer: Backward, analysis: Analysis, forward: str) -> list[Fix]:
+def _for_two_losses(event: FreedGraph, freed_by: Backward, analysis: Analysis, forward: str) -> list[Fix]:
     """The step that follows the first backward shows what that is for."""
-    first, second = phrases.loss(freer.site), phrases.loss(event.backward.site)
+    first, second = phrases.loss(freed_by.site), phrases.loss(event.backward.site)
     shared = phrases.networks(event.leads_to)
     redo = Fix("redo-forward", f"run the forward of {forward} again for {second}")
 
@@ -115,9 +115,9 @@ def _for_two_losses(event: FreedGraph, freer: Backward, analysis: Analysis, forw
 
     if step := analysis.lifetimes.stepped_between.get(event):
         return [detach(second), redo] if event.leads_to <= step.optimizer.parameters else [redo]
-    call = phrases.backward(freer.site)
+    call = phrases.backward(freed_by.site)
     retain = Fix("retain", f"if both losses should train it, pass retain_graph=True to {call}, or add them up")
-    if any(isinstance(each, Step) and each.clock > freer.clock for each in analysis.history.recent):
+    if any(isinstance(each, Step) and each.clock > freed_by.clock for each in analysis.history.recent):
         return [detach(first), redo, retain]
     return [retain, detach("one of them")]
 

@@ -158,9 +158,11 @@ def _from_samples(ranks: Ranks) -> Iterator[Finding]:
     for moments in taken.values():
         shared = [samples for _, samples in sorted(moments.items()) if len(samples) > 1]
         if shared and (unlike := _unlike(shared[-1])):
-            turns = ((before, after) for before, after in pairwise(shared) if not _unlike(before) and _unlike(after))
-            *_, (before, after) = ({}, shared[0]), *turns
-            yield _sample_finding(shared[-1], unlike, _forwards(before) or 1, _forwards(after))
+            last_equal, first_unequal = 0, _forwards(shared[0])
+            for before, after in pairwise(shared):
+                if not _unlike(before) and _unlike(after):
+                    last_equal, first_unequal = _forwards(before), _forwards(after)
+            yield _sample_finding(shared[-1], unlike, last_equal or 1, first_unequal)
 
 
 def _forwards(samples: dict[int, WeightSample]) -> int:

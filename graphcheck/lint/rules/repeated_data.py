@@ -38,14 +38,14 @@ def compare(ranks: Ranks, _: Sequence[Finding]) -> Iterator[Finding]:
     logs = {rank: log for rank, log in sorted(ranks.logs.items()) if not log.splits_model}
     for model in dict.fromkeys(model for log in logs.values() for model in log.batches):
         batches = {rank: log.batches[model] for rank, log in logs.items() if model in log.batches}
-        if twins := [rank for rank in batches if any(_are_same(batches, rank, other) for other in batches)]:
-            first = batches[twins[0]][0]
-            count = min(len(batches[rank]) for rank in twins)
+        if alike := [rank for rank in batches if any(_are_same(batches, rank, other) for other in batches)]:
+            first = batches[alike[0]][0]
+            count = min(len(batches[rank]) for rank in alike)
             marks = labels(first.site, "gets the same data on each", primary=not first.loader)
             if first.loader:
                 marks += labels(first.loader, "gives every rank the same batches", primary=True)
             yield _finding(
-                first.loader or first.site, twins, marks, f"all {count} batches that were compared were equal"
+                first.loader or first.site, alike, marks, f"all {count} batches that were compared were equal"
             )
             return
     by_hand = [copies for copies in Ranks(logs).copies() if _replica_of(copies).averaged_by == "the script"]
@@ -87,16 +87,16 @@ def _are_close(one: Digest | None, other: Digest | None) -> bool:
     return one is not None and other is not None and not exceeds_rounding(one, other)
 
 
-def _finding(site: Site, twins: list[int], marks: list[Label], evidence: str) -> Finding:
+def _finding(site: Site, alike: list[int], marks: list[Label], evidence: str) -> Finding:
     advice = "give the loader a DistributedSampler, or else split the data or seed its generator by the rank"
     return finding(
         RULE,
         "warning",
-        f"{phrases.ranks(twins)} train on the same batches, so {phrases.plural(len(twins), 'rank')} do the work of one",
+        f"{phrases.ranks(alike)} train on the same batches, so {phrases.plural(len(alike), 'rank')} do the work of one",
         site,
         None,
         (),
-        ranks=tuple(twins),
+        ranks=tuple(alike),
         fixes=(Fix("split-data", advice),),
         labels=tuple(marks),
         notes=(evidence,),

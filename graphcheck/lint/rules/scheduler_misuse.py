@@ -11,25 +11,25 @@ from graphcheck.lint.rules._rule import STEP, Rule, finding, labels
 
 
 def check(analysis: Analysis) -> Iterator[Finding]:
-    paces = analysis.schedules.paces.values()
-    scheduled = {pace.schedule.optimizer for pace in paces}
-    for pace in paces:
-        if pace.site is None:
+    schedules = analysis.schedules.progress.values()
+    scheduled = {progress.schedule.optimizer for progress in schedules}
+    for progress in schedules:
+        if progress.site is None:
             continue
-        if pace.is_orphaned and (step := pace.successor_step):
-            if step.optimizer not in scheduled and not pace.schedule.optimizer.auxiliary:
-                yield _orphaned(pace.site, step)
-        elif pace.has_overrun and pace.last_step and pace.is_hurried:
-            yield _overrun(pace, pace.site, pace.last_step)
+        if progress.is_orphaned and (step := progress.successor_step):
+            if step.optimizer not in scheduled and not progress.schedule.optimizer.auxiliary:
+                yield _orphaned(progress.site, step)
+        elif progress.has_overrun and progress.last_step and progress.steps_often:
+            yield _overrun(progress, progress.site, progress.last_step)
 
 
-def _overrun(pace: ScheduleProgress, site: Site, step: Step) -> Finding:
-    assert pace.schedule.length is not None
-    argument, length = pace.schedule.length
+def _overrun(progress: ScheduleProgress, site: Site, step: Step) -> Finding:
+    assert progress.schedule.length is not None
+    argument, length = progress.schedule.length
     name = step.optimizer.name
-    effect = "the rate rises again" if pace.schedule.is_periodic else "the rate stays at its final value"
-    if pace.per_update > 1:
-        how = f"{pace.per_update} times for each {name}.step()"
+    effect = "the rate rises again" if progress.schedule.is_periodic else "the rate stays at its final value"
+    if progress.per_update > 1:
+        how = f"{progress.per_update} times for each {name}.step()"
         fixes = [
             Fix("reorder", f"step the scheduler only when {name} has stepped, or count {argument} in micro-batches")
         ]
@@ -43,7 +43,7 @@ def _overrun(pace: ScheduleProgress, site: Site, step: Step) -> Finding:
         ]
     return finding(
         RULE,
-        "warning" if pace.per_update > 1 else "note",
+        "warning" if progress.per_update > 1 else "note",
         f"{phrases.code(site.span)} runs {how}, and has passed {argument}={length} while the training goes on",
         site,
         step.site,
@@ -53,7 +53,7 @@ def _overrun(pace: ScheduleProgress, site: Site, step: Step) -> Finding:
         labels=(
             *labels(
                 site,
-                f"ends the schedule after {phrases.plural(length // pace.per_update, 'update')}",
+                f"ends the schedule after {phrases.plural(length // progress.per_update, 'update')}",
                 number=1,
                 primary=True,
                 calls=STEP,

@@ -10,8 +10,9 @@ from graphcheck.lint.rules._rule import BACKWARD, Rule, finding, labels
 
 
 def check(analysis: Analysis) -> Iterator[Finding]:
-    optimizer_histories = analysis.grad_history.optimizer_histories.values()
-    trainable = all_of(a.last_step.trainable for a in optimizer_histories if a.last_step and a.steps >= 2 and a.updated)
+    histories = analysis.grad_history.optimizer_histories.values()
+    working = [each for each in histories if each.steps >= 2 and each.updated]
+    trainable = all_of(each.last_step.trainable for each in working if each.last_step)
     untrained = trainable - analysis.grad_history.updated
     for (_, added_at), (earlier, latest) in analysis.losses.sums.items():
         if added_at or not (earlier and earlier.loss and latest.loss and latest.loss.unused):

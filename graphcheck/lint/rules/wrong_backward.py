@@ -36,8 +36,10 @@ def compare(ranks: Ranks, _: Sequence[Finding]) -> Iterator[Finding]:
     for rank, log in sorted(ranks.logs.items()):
         for event in log.gathers:
             lowest, other = first.setdefault((event.site, event.group, event.number), (rank, event))
-            digests = (pair for pair in zip(other.upstream, event.upstream, strict=False) if all(pair))
-            pairs = [pair for one, two in digests if one and two for pair in zip(one.sample, two.sample, strict=False)]
+            pairs: list[tuple[float, float]] = []
+            for theirs, ours in zip(other.upstream, event.upstream, strict=False):
+                if theirs and ours:
+                    pairs += zip(theirs.sample, ours.sample, strict=False)
             largest = max((abs(value) for pair in pairs for value in pair), default=0)
             if unlike := [(a, b) for a, b in pairs if a and b and abs(a - b) > _SAME_GRADIENT * largest]:
                 values = f"{unlike[0][0]:.4g} on rank {lowest} and {unlike[0][1]:.4g} on rank {rank}"

@@ -22,37 +22,39 @@ def add(page: Page, networks: list[Network]) -> None:
     if not rows:
         return
     effects = {(network.name, row): _effect(row, network) for network in networks for row in rows}
-    stressed: dict[tuple[str, Row], Colours] = {}
-    for lane, row, word, colours in _stresses(calls, page.groups, networks):
-        if word and (lane, row) not in stressed:
-            effects[lane, row] = word
-            stressed[lane, row] = colours
-    lanes = list(dict.fromkeys(lane for lane, _ in effects))
+    highlighted: dict[tuple[str, Row], Colours] = {}
+    for column, row, word, colours in _highlights(calls, page.groups, networks):
+        if word and (column, row) not in highlighted:
+            effects[column, row] = word
+            highlighted[column, row] = colours
+    columns = list(dict.fromkeys(column for column, _ in effects))
 
-    shown = _most_telling(rows)
+    shown = _most_important(rows)
     if len(shown) < len(rows):
         page.left_out.append(f"the order of calls is cut to {len(shown)} of {len(rows)} rows")
     head = [cell(text("Order of calls", bold=True), colspan=3, **_LINED)]
-    head += [cell(text(clip(lane, 24), size=11, bold=True), align="center", width=88, **_LINED) for lane in lanes]
+    head += [cell(text(clip(column, 24), size=11, bold=True), align="center", width=88, **_LINED) for column in columns]
     body = [head]
     for row, follows_gap in _with_gaps(rows, shown):
         if follows_gap:
-            body.append([cell(text("… other calls", size=11, colour=MUTED), colspan=3 + len(lanes), **_LINED)])
-        in_lanes = [_lane_cell(effects.get((lane, row), ""), stressed.get((lane, row))) for lane in lanes]
-        body.append([*_call_cells(page, row), *in_lanes])
+            body.append([cell(text("… other calls", size=11, colour=MUTED), colspan=3 + len(columns), **_LINED)])
+        in_columns = [
+            _column_cell(effects.get((column, row), ""), highlighted.get((column, row))) for column in columns
+        ]
+        body.append([*_call_cells(page, row), *in_columns])
     page.sections.append(table(body, cellpadding=3))
 
 
-def _stresses(
+def _highlights(
     calls: CallOrder, groups: list[FindingGroup], networks: list[Network]
 ) -> Iterator[tuple[str, Row, str, Colours]]:
-    """The cells that tell of a finding. A stale tensor that is no parameter gets a lane of its own."""
+    """The cells that tell of a finding. A stale tensor that is no parameter gets a column of its own."""
     for overwrite, *marked in calls.overwrites:
         conflict = overwrite.finding.conflicts[0]
-        lane = next((network.name for network in networks if overwrite.read.leaf in network.leaves), overwrite.name)
+        column = next((network.name for network in networks if overwrite.read.leaf in network.leaves), overwrite.name)
         saves, writes = ("saves", "overwrites") if conflict.saved_via == "saved" else ("uses", "changes")
         for row, word in zip(marked, (saves, writes if conflict.write.seen else "", "needs"), strict=True):
-            yield lane, row, word, overwrite.saves.colours
+            yield column, row, word, overwrite.saves.colours
     for group in groups:
         if not group.overwrites:
             marked = [row for row in calls.rows if set(group.marks) & set(row.marks.values())]
@@ -64,7 +66,7 @@ def _effect(row: Row, network: Network) -> str:
     return next((word for word, leaves in row.effects.items() if leaves & network.leaves), "")
 
 
-def _most_telling(rows: list[Row]) -> set[Row]:
+def _most_important(rows: list[Row]) -> set[Row]:
     """Marked rows come first, then backward calls and steps."""
     ranked = sorted(rows, key=lambda row: (not row.marks, row.is_repeat or bool(row.moment.phase)))
     return set(ranked[: max(MAX_ROWS, sum(bool(row.marks) for row in rows))])
@@ -90,9 +92,9 @@ def _call_cells(page: Page, row: Row) -> list[str]:
     return [cell(content, bgcolor=tint, **_LINED) for content in (badges, place, code)]
 
 
-def _lane_cell(word: str, stress: Colours | None) -> str:
-    if stress:
+def _column_cell(word: str, highlight: Colours | None) -> str:
+    if highlight:
         return cell(
-            text(word.upper(), size=11, colour=PAPER, bold=True), align="center", bgcolor=stress.strong, **_LINED
+            text(word.upper(), size=11, colour=PAPER, bold=True), align="center", bgcolor=highlight.strong, **_LINED
         )
     return cell(text(word, size=11, colour=INK if word == "step" else MUTED), align="center", **_LINED)
