@@ -112,7 +112,9 @@ def check_replaceable(path: Path) -> None:
         try:
             Baseline.read(path)
         except GraphcheckError:
-            raise GraphcheckError(f"will not write over {files.shown_path(str(path))}, which is no baseline") from None
+            raise GraphcheckError(
+                f"will not write over {files.shown_path(str(path))}, which is not a baseline"
+            ) from None
 
 
 def _names(value: object, key: str) -> list[str]:

@@ -36,9 +36,11 @@ def compared(result: Result, baseline: Baseline, selection: Selection) -> Result
         found = _changes(baseline, result.flow, anywhere, saw_all=gap is None)
         changes = selection.apply(Result(findings=tuple(found)))
     if gap:
-        remarks.append(f"{gap}, so what the map has lost since the baseline could not be told")
+        remarks.append(f"{gap}, so a loss that trains less than in the baseline would not have shown")
     elif gone := [each.rule for each in baseline.accepted if each not in happening]:
-        remarks.append(f"the baseline accepts {phrases.listed(gone)}, which no longer happens; write it anew")
+        remarks.append(
+            f"the baseline accepts {phrases.listed(gone)}, which no longer happens; renew it (--update-baseline)"
+        )
     return replace(
         result,
         findings=tuple(rules.in_order((*result.findings, *changes.findings))),

@@ -39,7 +39,7 @@ def verdict(signs: VitalSigns, *, noise: str | None, has_ended: bool) -> Overfit
 
     way = f"from {number(totals[0])} to {number(totals[-1])} in {phrases.plural(steps, 'step')}"
     if not math.isfinite(totals[-1]):
-        return decided(False, f"the model does not fit one batch: the loss went {way}; try a lower rate")
+        return decided(False, f"the model does not fit one batch: the loss went {way}; try a lower learning rate")
     terms = [_progress(name, series, totals[0]) for name, series in signs.terms.items() if not series[0].is_of_weights]
     if below := [term.name for term in terms if term.floor is None and term.last < 0 and term.left]:
         return decided(None, f"the test does not apply, as {phrases.listed(below)} is negative, and has no known floor")
@@ -53,11 +53,11 @@ def verdict(signs: VitalSigns, *, noise: str | None, has_ended: bool) -> Overfit
     if noise:
         return decided(None, f"the test does not apply, as {noise} draws fresh noise in each step; the loss went {way}")
     if is_warming_up or (is_falling and steps < MOST_STEPS):
-        reason = "the rate was still warming up" if is_warming_up else "the run ended too soon"
+        reason = "the learning rate was still warming up" if is_warming_up else "the run ended too soon"
         return decided(None, f"the test is undecided, as {reason}; the loss went {way}")
     stays = phrases.listed(f"{term.name} stays at {number(term.last)}{_floor_of(term)}" for term in staying)
     if is_falling:
-        stays += "; it is still falling, so the rate may be too low"
+        stays += "; it is still falling, so the learning rate may be too low"
     return decided(False, f"the model does not fit one batch: the loss went {way}, and {stays or 'no term has data'}")
 
 

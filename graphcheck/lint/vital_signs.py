@@ -21,7 +21,7 @@ _STILL = 1e-4
 _FEWEST_STEPS = 4
 _MOSTLY = {"dead": 0.9, "saturated": 0.6}
 _OF_UNITS = {
-    "dead": "zero for a whole batch; try a lower rate, or leaky_relu",
+    "dead": "zero for a whole batch; try a lower learning rate, or leaky_relu",
     "saturated": "saturated, and pass on next to no gradient; scale the inputs or the initial weights down",
 }
 
@@ -54,18 +54,18 @@ class VitalSigns:
             if len(known) < len(ratios):  # weights that start at zero have no size to compare with
                 continue
             largest, step = max(known)
-            rate = "" if rates[step] is None else f"its rate of {rates[step]:.2g}"
+            rate = "" if rates[step] is None else f"its learning rate of {rates[step]:.2g}"
             is_warming_up = (rates[-1] or 0) > (rates[0] or 0)
             if largest > _LARGE_UPDATE and not self._is_converging():
                 change = f"{largest:.2g} times" if largest >= 1.5 else f"{largest:.0%} of"
                 yield (
                     f"step {step + 1} of {optimizer} changed the weights by {change} their size, where below 10% is "
-                    f"usual; {rate or 'its rate'} is probably too high"
+                    f"usual; {rate or 'its learning rate'} is probably too high"
                 )
             elif 0 < largest < _SMALL_UPDATE and len(ratios) >= _FEWEST_STEPS and not is_warming_up:
                 yield (
                     f"no step of {optimizer} changed the weights by more than {largest:.0e} of their size, where 1e-04 "
-                    f"or more is usual; {rate or 'its rate'} is probably too low"
+                    f"or more is usual; {rate or 'its learning rate'} is probably too low"
                 )
 
     def _is_converging(self) -> bool:
@@ -85,10 +85,10 @@ class VitalSigns:
                 cause = "scale the inputs and the targets" if is_regression else "the first outputs are far too large"
                 yield f"{name} starts at {number(first.value)}, where chance is {number(first.chance)}; {cause}"
             elif first and last and last.value > _GROWN * max(first.value, last.chance):
-                yield f"{name} has grown from {number(values[0])} to {number(values[-1])}; try a lower rate"
+                yield f"{name} has grown from {number(values[0])} to {number(values[-1])}; try a lower learning rate"
             elif len(values) >= _FEWEST_STEPS and _stands_still(series) and (first or len(self.terms) == 1):
                 at_chance = first and math.isclose(first.value, first.chance, rel_tol=1e-3)
-                cause = ", which is exactly chance: the model tells nothing apart" if at_chance else ""
+                cause = ", which is exactly chance: the model only guesses" if at_chance else ""
                 yield f"{name} has stood at {values[0]:.4g} in all {len(values)} steps{cause}"
 
     def _about_units(self) -> Iterator[str]:

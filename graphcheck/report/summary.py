@@ -93,7 +93,7 @@ def caveats(result: Result, *, with_unreached: bool = True) -> list[str]:
         behind = phrases.listed(
             f"{name} ({phrases.plural(result.steps.get(name, 0), 'step')})" for name in result.lagging
         )
-        lines.append(f"{behind} fell short, so that part of the training was not fully checked")
+        lines.append(f"{behind} took too few steps, so that part of the training was not fully checked")
     if result.suppressed:
         raising = sum(not finding.silent for finding in result.suppressed)
         crash = f"; {raising} of them would still crash under plain Python" if raising else ""

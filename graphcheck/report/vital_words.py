@@ -17,6 +17,7 @@ _MOST_HINTS = 3
 _MOST_TERMS = 3
 _LONGEST_NAME = 30
 _MOST_ROWS = 12  # of modules, and of activations
+_VERBOSE = "-v shows what each term trains, and how far each module moves"
 
 
 def closing_lines(result: Result, signs: VitalSigns, gradient_map: GradientMap) -> Iterator[tuple[str, str]]:
@@ -85,8 +86,8 @@ def _next(result: Result, signs: VitalSigns) -> str | None:
     if result.overfit.fits:
         return "model, loss and optimizer work together, so look at the data, the labels and the evaluation"
     if result.overfit.fits is False:
-        return "try a rate 10 times higher or lower; -v shows what each term trains, and how far each module moves"
-    return "-v shows what each term trains, and how far each module moves"
+        return f"try a learning rate 10 times higher or lower; {_VERBOSE}"
+    return _VERBOSE
 
 
 def table(signs: VitalSigns) -> list[tuple[str, ...]]:

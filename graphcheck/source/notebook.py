@@ -55,7 +55,7 @@ class Notebook:
             self._json = stored.decode()
             document = json.loads(self._json.removeprefix(_BYTE_ORDER_MARK))
         except (ValueError, RecursionError) as error:
-            raise GraphcheckError(f"{path} is no notebook: {_why_unreadable(stored, error)}") from None
+            raise GraphcheckError(f"{path} is not a notebook: {_why_unreadable(stored, error)}") from None
         try:
             self._cells = _code_cells(document)
         except ValueError as error:
@@ -177,7 +177,7 @@ def _code_cells(document: Any) -> dict[int, list[str]]:
     if isinstance(document, dict) and "worksheets" in document:
         raise ValueError("has an old format; open and save it in Jupyter")
     if not isinstance(document, dict) or not isinstance(document.get("cells"), list):
-        raise ValueError("is no notebook: it has no list of cells")
+        raise ValueError("is not a notebook: it has no list of cells")
     language = _inside(document, "metadata", "kernelspec", "language")
     language = language or _inside(document, "metadata", "language_info", "name")
     if isinstance(language, str) and "python" not in language.lower():
@@ -190,7 +190,7 @@ def _code_cells(document: Any) -> dict[int, list[str]]:
         if kind != "code" or (isinstance(tags, list) and "skip-execution" in tags):
             continue
         if not isinstance(source, str | list) or not all(isinstance(piece, str) for piece in source):
-            raise ValueError(f"is damaged: the source of cell {number} is no text")
+            raise ValueError(f"is damaged: the source of cell {number} is not text")
         text = "".join(source)
         if re.search("[\0\ud800-\udfff]", text):
             raise ValueError(f"is damaged: cell {number} has a character that Python cannot read")

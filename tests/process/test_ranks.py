@@ -134,10 +134,16 @@ DIVERGING = {
             "setup": "if rank == 0: opt.state[net[0].bias]['momentum_buffer'] = torch.ones(6)",
             "step": "opt.step()  # blame",
         },
-        ("began in step 1", "of the same gradient and rate"),
+        ("began in step 1", "from the same gradient and learning rate"),
     ),
-    "no broadcast": ({"wrap": "model = net", "edit": BY_HAND.replace("averages", "blame")}, ("start apart",)),
-    "no broadcast, flat": ({"wrap": "model = net", "edit": FLAT.replace("averages", "blame")}, ("start apart",)),
+    "no broadcast": (
+        {"wrap": "model = net", "edit": BY_HAND.replace("averages", "blame")},
+        ("start with different weights",),
+    ),
+    "no broadcast, flat": (
+        {"wrap": "model = net", "edit": FLAT.replace("averages", "blame")},
+        ("start with different weights",),
+    ),
     "by hand, and a clip": (
         {
             "seed": "0",

@@ -61,7 +61,7 @@ def test_a_lagging_optimizer_is_waited_for_and_one_that_never_steps_is_named(pro
             "for i in range(999):\n  step()\n  if i % 15 == 14: late.step()\n")  # fmt: skip
     ran = graphcheck_run("--steps", "2", "train.py")
     assert ran.json["steps"] == {"opt": 40, "late": 2}
-    assert "never (0 steps) fell short" in ran.err
+    assert "never (0 steps) took too few steps" in ran.err
 
 
 def test_a_graph_that_heads_for_the_limit_is_pointed_out_on_its_way(project, graphcheck_run):

@@ -41,7 +41,7 @@ def function(returned, decorator="", *, blames_call=False):
 ONCE = "\n    out.sum().backward()"
 ERRORS = {
     "returns 1 gradient for 2 arguments": function("g") + ONCE,
-    "returns a gradient for factor, which is no tensor": function("g, g") + ONCE,
+    "returns a gradient for factor, which is not a tensor": function("g, g") + ONCE,
     "returns a gradient [4, 3] for values, which is [3, 4]": function("None, g.T", blames_call=True) + ONCE,
     "neither a tensor nor None": function("None, g.numpy()") + ONCE,
     "another type or device": function("None, g.to('meta')") + ONCE,

@@ -243,7 +243,7 @@ def test_a_broken_file_is_refused_with_the_cause(project, text, cause):
 def test_only_a_baseline_is_written_over(project):
     check_replaceable(project(FORMAT_1 + "<<<<<<< HEAD", "base.toml", prelude=""))
 
-    with pytest.raises(GraphcheckError, match="which is no baseline"):
+    with pytest.raises(GraphcheckError, match="which is not a baseline"):
         check_replaceable(project("[project]", "pyproject.toml", prelude=""))
 
 

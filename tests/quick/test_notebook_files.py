@@ -149,7 +149,7 @@ def test_a_module_that_a_cell_writes_is_read_from_the_cell_and_never_edited(tmp_
         (b"[]", "no list of cells"),
         (b'{"worksheets": []}', "old format"),
         (b'{"cells": [3]}', "cell 1 has no cell_type"),
-        (b'{"cells": [{"cell_type": "code", "source": [1]}]}', "source of cell 1 is no text"),
+        (b'{"cells": [{"cell_type": "code", "source": [1]}]}', "source of cell 1 is not text"),
         (stored("md:text", " "), "no cell with code"),
         (stored("x <- 1").replace(b"python", b"R"), "written in R"),
     ],

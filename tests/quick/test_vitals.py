@@ -90,8 +90,8 @@ def test_a_loss_of_ones_own_has_no_chance(lines_of):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"rate": 3.0}, "its rate of 3 is probably too high"),
-        ({"rate": 1e-8}, "its rate of 1e-08 is probably too low"),
+        ({"rate": 3.0}, "its learning rate of 3 is probably too high"),
+        ({"rate": 1e-8}, "its learning rate of 1e-08 is probably too low"),
         ({"scale": 100}, "where chance is 2.30"),
         ({"scale": 100, "activation": "Tanh"}, "of the tanh after net.0 are saturated"),
         ({"start": "nn.init.constant_(net[0].bias, -9)"}, "100% of the units of the relu after net.0 are zero"),

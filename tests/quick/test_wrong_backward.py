@@ -222,7 +222,7 @@ def test_a_function_that_cannot_be_judged_is_named(check, source):
 def test_the_numbers_of_the_report_are_those_of_the_real_gradient(check):
     source = program(KEEP + "return x**3", GET + "return g * x", call="Op.apply(extra[0] * 0 + 2)", loss="loss = out")
     (finding,) = (finding for finding in check(source).findings if finding.rule == "wrong-backward")
-    assert finding.notes == ("moving x gives a slope of 12, and the backward gives 2",)
+    assert finding.notes == ("for x, finite differences give 12, and the backward gives 2",)
 
 
 def test_in_a_real_run_no_function_runs_again(project):

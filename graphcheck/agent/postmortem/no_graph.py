@@ -51,7 +51,7 @@ def findings(crash: CrashContext, graph: GraphSummary) -> Iterator[Finding]:
 
 
 def _finding(crash: CrashContext, message: str, cause: Label | None, fix: Fix, notes: list[str]) -> Finding:
-    marks = labels(crash.site, "finds no way back", number=cause and 2, primary=not cause, calls=BACKWARD)
+    marks = labels(crash.site, "finds no path to the parameters", number=cause and 2, primary=not cause, calls=BACKWARD)
     return finding(
         detached_loss.RULE,
         "error",

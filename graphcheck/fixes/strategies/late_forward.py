@@ -43,7 +43,7 @@ def propose(program: Program, conflicts: Sequence[Conflict]) -> Iterator[Edit]:
         f"compute {names} after {phrases.write(write)}",
         (*layout.removed(file, block, chosen), layout.after(file, last, lines)),
         "redone",
-        f"{names} now come from {phrases.networks(stepped)} after the update, not before it",
+        f"the values of {names} now come from {phrases.networks(stepped)} after the update, not before it",
         crossed=program.crossed(file, passed),
         remedies=REMEDIES,
     )

@@ -129,7 +129,7 @@ def notes_for(remedy: Remedy, group: ConflictGroup) -> list[str]:
     forwarded = group.conflicts[0].forwarded_after_write
     match remedy:
         case Remedy.RESTRICT_BACKWARD:
-            return [f"the overwritten weights only matter for gradients that {loss} is not run for"]
+            return [f"the overwritten weights only matter for gradients that {loss} is not meant to give"]
         case Remedy.MOVE_STEP if reached and backward.accumulates and backward.inputs is None:
             return [f"moving the step alone would add the gradient of {loss} to {phrases.networks(reached)}"]
         case Remedy.EARLY_GRADIENT | Remedy.REDO_FORWARD if forwarded and not (

@@ -170,7 +170,7 @@ def _about_gradients(failure: FailedBackward, op: str) -> Known | None:
         return Known(f"{op}.backward returns {returned} for {given}", (one_each,), is_in_function=True)
     if found := re.search(r"gradient different than None at position (\d+)", failure.message):
         name = _functions.parameter(function, int(found[1]) - 1)
-        return Known(f"{op}.backward returns a gradient for {name}, which is no tensor", (one_each,), True)
+        return Known(f"{op}.backward returns a gradient for {name}, which is not a tensor", (one_each,), True)
     if found := _OTHER_SHAPE.search(failure.message):
         name = "an input"
         for operand in node.operands:

@@ -84,7 +84,8 @@ def doubt(pending_steps: PendingSteps, cuts: Iterable[GraphCut]) -> str | None:
     for cut in cuts:
         if cut.site and (test := pending_steps.open_test(cut)):
             place = phrases.line(test, blamed(cut).span)
-            return f"the cut depends on `{phrases.code(test)}` ({place}), which may change later in the training"
+            condition = f"`{phrases.code(test)}` ({place})"
+            return f"whether the graph is broken there depends on {condition}, which may change later in the training"
     return None
 
 

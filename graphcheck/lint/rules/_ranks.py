@@ -13,7 +13,7 @@ def evidence(name: str, ranks: tuple[int, int], difference: Difference | None) -
         return f"the checksums of {name} differ between {phrases.ranks(ranks)}"
     digits = next(count for count in range(4, 18) if len({f"{each:.{count}g}" for each in difference.values}) > 1)
     first, second = (f"{value:.{digits}g} on rank {rank}" for value, rank in zip(difference.values, ranks, strict=True))
-    return f"at the last look, {name}{list(difference.position) or ''} was {first} and {second}"
+    return f"when last compared, {name}{list(difference.position) or ''} was {first} and {second}"
 
 
 def example(loop: str) -> str:

@@ -35,9 +35,11 @@ def rounded_away(rule: Rule, progress: Progress) -> Finding | None:
     hopeless = sum(each.cannot_move for each in lost)
     if hopeless:
         which = "these weights" if hopeless == len(lost) else f"{hopeless} of these {len(lost)} parameters"
-        notes.append(f"Adam's update is about as large as its rate, so at this rate no gradient can move {which}")
+        notes.append(
+            f"Adam's update is about as large as its learning rate, so at this rate no gradient can move {which}"
+        )
     if dtype == "float32":
-        fix = Fix("rescale", "train a quantity near 1, such as a factor or a logarithm, or raise its rate")
+        fix = Fix("rescale", "train a quantity near 1, such as a factor or a logarithm, or raise its learning rate")
     else:
         fix = Fix("float32-weights", "keep these parameters in float32, and leave the casting to autocast")
     marks = labels(step.site, text, primary=True, calls=STEP)

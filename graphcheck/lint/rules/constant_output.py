@@ -27,7 +27,7 @@ def _advice(lost: InputLost) -> str | None:
     if lost.how == "dropped":
         return "use this result: the prediction is computed without it"
     if lost.how == "repeated":
-        return "tell the copies apart, as by adding an embedding of their position"
+        return "make the copies differ, as by adding an embedding of their position"
     if name in _NORMS:
         return "a norm over one element gives only its bias: normalise over several features, or leave the norm out"
     if name in _models.SOFTMAXES and 1 in lost.op.shape:
@@ -48,7 +48,7 @@ def _finding(test: ModelTested, lost: InputLost, advice: str) -> Finding:
     if lost.how == "repeated":
         same = f"all along axis {lost.axis}"
         among = f"{lost.size} places on that axis"
-        text = "makes copies that nothing tells apart"
+        text = "makes identical copies"
         notes = []
     elif lost.how == "dropped":
         text = f"{name} reads the input, and its result never reaches the prediction"

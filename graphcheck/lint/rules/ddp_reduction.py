@@ -53,8 +53,12 @@ def _never_marked(event: FailedReduction, names: str) -> tuple[str, list[str], l
             ],
             [use],
         )
-    flag = Fix("find-unused", "if they idle on purpose in some iterations, pass find_unused_parameters=True")
-    return message, ["static_graph=True raises as soon as the set of used parameters changes"], [flag, use]
+    flag = Fix("find-unused", "if some iterations leave them unused on purpose, pass find_unused_parameters=True")
+    return (
+        message,
+        ["static_graph=True is not a fix if the set of used parameters changes: it then raises"],
+        [flag, use],
+    )
 
 
 def _marked_twice(event: FailedReduction, names: str) -> tuple[str, list[str], list[Fix]]:
@@ -68,7 +72,9 @@ def _marked_twice(event: FailedReduction, names: str) -> tuple[str, list[str], l
     if not event.finds_unused:
         notes.append("find_unused_parameters=True does not help")
     elif not event.idle:
-        fixes.append(Fix("drop-find-unused", "drop find_unused_parameters=True: no parameter idled in this iteration"))
+        fixes.append(
+            Fix("drop-find-unused", "drop find_unused_parameters=True: no parameter was unused in this iteration")
+        )
     return f"DDP marks {names} as ready twice in one iteration", notes, fixes
 
 

@@ -130,7 +130,7 @@ def _finding(dead: _DeadTerm, backward: Backward, count: int) -> Finding:
     fate = (
         f"reaches only {phrases.networks(term.reaches)}, whose gradient is dropped" if term.reaches else "is a constant"
     )
-    caveat = f"this is right as it is only if {name} is there for its value, as in a total that is logged"
+    caveat = f"this is correct only if {name} is there for its value, as in a total that is logged"
     return finding(
         RULE,
         "note" if is_shared else "error" if cut.kind == "grad" else "warning",

@@ -27,14 +27,14 @@ def check(analysis: Analysis) -> Iterator[Finding]:
         causes = [cut._replace(kind="grad_mode", site=switch) for cut in causes if cut.kind == "no_grad"][:1] or causes
 
     problem = f"does not depend on {phrases.networks(event.unused)}" if event.unused else "has no graph"
-    wrong_fix = WRONG_FIX if event.unused is None else "allow_unused=True would only hide the cut"
+    wrong_fix = WRONG_FIX if event.unused is None else "allow_unused=True would only hide that the graph is broken"
     marks = []
     notes = [wrong_fix]
     if event.constant_at and not causes and (_is_literal(event.constant_at) or not backward.conversions):
         blame = event.constant_at
         message = f"{loss} {problem}, because it is a constant from {phrases.code(blame.span)}"
         marks += labels(blame, "makes a new tensor, which depends on no parameter", number=1, primary=True)
-        marks += labels(backward.site, "finds no way back", number=2, calls=BACKWARD)
+        marks += labels(backward.site, "finds no path to the parameters", number=2, calls=BACKWARD)
         fixes = [
             Fix("skip-batch", "skip the backward and the step for such a batch, or compute the value from the outputs")
         ]
@@ -43,16 +43,18 @@ def check(analysis: Analysis) -> Iterator[Finding]:
         blame = origins[0].site
         message = f"{loss} {problem}, because of {origins[0].words}"
         marks += [mark for origin in origins for mark in origin.labels]
-        marks += labels(backward.site, "finds no way back", number=2, calls=BACKWARD)
+        marks += labels(backward.site, "finds no path to the parameters", number=2, calls=BACKWARD)
         if len(causes) > 1:
-            notes.append("each of these cuts lies on a way to the loss; one of them may be meant, as for a target")
+            notes.append(
+                "each of these lines breaks the graph on a path to the loss; one may be intended, as for a target"
+            )
         fixes = [origin.fix for origin in origins]
     else:
         blame = backward.site
         message = f"{loss} {problem}, and graphcheck cannot tell which line is the cause"
         candidates = {cut.site.span: cut for cut in backward.conversions if cut.site and cut.leaves}
         marks += [Label(span, "candidate: a value leaves PyTorch here") for span in list(candidates)[-_MAX_SHOWN:]]
-        marks += labels(backward.site, "finds no way back", primary=True, calls=BACKWARD)
+        marks += labels(backward.site, "finds no path to the parameters", primary=True, calls=BACKWARD)
         fixes = [
             Fix(
                 "keep-graph",
@@ -102,7 +104,7 @@ def _causes(cuts: list[GraphCut], wanted: Leaves) -> list[GraphCut]:
 LEAVE_NO_GRAD = Fix("keep-graph", "move the forward out of that block")
 KEEP_GRAPH = Fix("keep-graph", "keep it a tensor there, and use only differentiable ops")
 LOOK_FOR_CUT = Fix(
-    "keep-graph", "look on its way for no_grad, detach(), item(), argmax, a new torch.tensor(...) or frozen weights"
+    "keep-graph", "look in its forward for no_grad, detach(), item(), argmax, a new torch.tensor(...) or frozen weights"
 )
 
 

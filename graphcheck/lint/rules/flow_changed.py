@@ -11,7 +11,10 @@ from graphcheck.lint.gradient_map import GradientMap, State, name_of
 from graphcheck.lint.rules import _lost_gradients
 from graphcheck.lint.rules._rule import Rule
 
-_UPDATE = Fix("update-baseline", "if that is meant, write the baseline anew, and commit it with this change")
+_UPDATE = Fix(
+    "update-baseline",
+    "if that is intended, write the baseline again with --update-baseline, and commit it with this change",
+)
 _COMMANDS = "add --update-baseline to this command, or under pytest --graphcheck-update"
 
 
@@ -48,7 +51,7 @@ def outdated(corrections: list[Finding]) -> Finding:
         message="the baseline differs only because its map was inferred, and graphcheck has since corrected it",
         blame=corrections[0].blame,
         notes=(f"by today's names and measured gradients, {phrases.listed(differences)}",),
-        fixes=(Fix(_UPDATE.kind, f"write it anew, which keeps its accepted findings: {_COMMANDS}"),),
+        fixes=(Fix(_UPDATE.kind, f"write it again, which keeps its accepted findings: {_COMMANDS}"),),
     )
 
 

@@ -11,7 +11,7 @@ from graphcheck.lint.rules._rule import BACKWARD, Rule, carried, labels, own_lin
 from graphcheck.source import carriers
 from graphcheck.source.carriers import Carrier
 
-COMPUTE_AFRESH = Fix("redo-forward", "compute the loss afresh for each backward")
+COMPUTE_AFRESH = Fix("redo-forward", "compute the loss again for each backward")
 
 
 def check(analysis: Analysis) -> Iterator[Finding]:
@@ -30,13 +30,13 @@ def _finding(event: FreedGraph, analysis: Analysis) -> Finding:
     forward = phrases.line(entered.span, backward.site.span) if entered else "that forward"
     if step:
         notes.append(
-            f"retain_graph=True is no fix: {step.optimizer.name}.step() has since changed the weights behind that graph"
+            f"retain_graph=True is not a fix: {step.optimizer.name}.step() has since changed the weights in that graph"
         )
 
     if freed_by is None or entered is None:
         blame = backward.site
         message = f"{needing} runs through a graph that has been freed"
-        marks = labels(backward.site, "needs tensors that a backward before the watch has freed", primary=True)
+        marks = labels(backward.site, "needs tensors that a backward has freed before the check began", primary=True)
         fixes = [COMPUTE_AFRESH]
     elif freed_by is backward:
         blame = entered

@@ -66,10 +66,15 @@ def _short_group(group: ShortGroup, count: int) -> Finding:
         leaves,
         count=count,
         optimizer=name,
-        fixes=(Fix("reorder", f"clear the gradients only right after {name}.step(), or begin a new group here"),),
+        fixes=(
+            Fix(
+                "reorder",
+                f"clear the gradients only right after {name}.step(), or reset the count of micro-batches here",
+            ),
+        ),
         labels=(
-            *labels(backward.site, "begins a group of accumulation", number=1, calls=BACKWARD),
-            *labels(blame, "clears it, while the count goes on", number=2, primary=True, calls=CLEAR),
+            *labels(backward.site, "starts to accumulate gradient", number=1, calls=BACKWARD),
+            *labels(blame, "clears it, but the count of micro-batches goes on", number=2, primary=True, calls=CLEAR),
             *labels(step.site, f"applies only the last {applied}", number=3, calls=STEP),
         ),
     )
@@ -107,7 +112,7 @@ def _before_steps(analysis: Analysis) -> Iterator[Finding]:
                 *(labels(clear, "clears them", number=2, primary=True, calls=CLEAR) if clear else ()),
                 *labels(step.site, left, number=3, primary=not clear, calls=STEP),
             ),
-            notes=() if total else ("this is right as it is only if those batches are dropped on purpose",),
+            notes=() if total else ("this is correct only if those batches are dropped on purpose",),
             subject=counted.first,
         )
 

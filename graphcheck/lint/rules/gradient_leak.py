@@ -71,7 +71,7 @@ def _finding(mix: MixedGradient, count: int, severity: Severity, leaves: Leaves,
     if severity == "note":
         fixes = [Fix(fix.kind, f"if it is not, {fix.summary}") for fix in fixes[:1]]
     verb = "also goes into" if severity == "note" else "leaks into"
-    caveat = f"this is right as it is only if {loss} is meant to train {networks} too"
+    caveat = f"this is correct only if {loss} is meant to train {networks} too"
     return finding(
         RULE,
         severity,

@@ -78,7 +78,7 @@ def _not_loaded(seen: NotLoaded) -> Finding:
         None,
         (),
         labels=tuple(labels(seen.site, f"fills {seen.loaded} of {seen.parameters} parameters", primary=True)),
-        notes=(detail, "the parameters that are left out keep their first values, and nothing says so"),
+        notes=(detail, "the parameters that are left out keep their initial values, and nothing says so"),
         fixes=(Fix("rename-keys", "rename the keys to the module's names, and check the missing_keys of the result"),),
     )
 

@@ -44,7 +44,7 @@ def _finding(
     unclipped: Unclipped, count: int, severity: Severity, message: str, texts: tuple[str, str, str]
 ) -> Finding:
     clip, backward, step, leaves, _ = unclipped
-    caveat = "this is right as it is only if the parts are meant to be bounded one by one"
+    caveat = "this is correct only if the parts are meant to be bounded one by one"
     return finding(
         RULE,
         severity,

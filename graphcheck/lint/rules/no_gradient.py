@@ -142,7 +142,7 @@ def _cut_off(
     assert optimizer_history.last_step is not None
     origin = _cuts.origin(cut, calls=(cut.kind,))
     name = optimizer_history.optimizer.name
-    marks = origin.labels + labels(backward.site, "stops at that cut", number=2, calls=BACKWARD)
+    marks = origin.labels + labels(backward.site, "gets no further back than that line", number=2, calls=BACKWARD)
     marks += labels(optimizer_history.last_step.site, "has no gradient for them", number=3, calls=STEP)
     on_the_way = [each for call in optimizer_history.cut_off.values() for each in _cuts.reaching(call)]
     doubt = _cuts.doubt(analysis.pending_steps, (each for each in on_the_way if each.leaves & cut.leaves))

@@ -78,7 +78,7 @@ def _zero_rate(progress: Progress) -> Finding:
             Fix(
                 "step",
                 "if a warm-up starts from zero, make sure that its scheduler steps; if it does so "
-                "once an epoch, the first is lost",
+                "once an epoch, the first epoch trains nothing",
             ),
         ),
         labels=tuple(labels(step.site, "changes nothing", primary=True, calls=STEP)),

@@ -51,7 +51,7 @@ def _finding(
         marks = labels(backward.site, "gives NaN or inf", primary=True, calls=BACKWARD)
         fix = Fix(
             "locate",
-            "no op was seen to make it: look at hooks, and at the gradient that is passed in",
+            "no op was seen to produce it: look at your hooks, and at any gradient that you pass to backward()",
         )
     if step:
         marks += labels(

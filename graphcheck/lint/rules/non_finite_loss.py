@@ -55,12 +55,14 @@ def _finding(backward: Backward, leaves: Leaves, step: Step | None, fate: str, r
     if origin and origin.site:
         text, fix = _words(origin)
         marks = labels(blame, text, number=1, primary=True, calls=(origin.op,))
-        marks += labels(backward.site, "runs on it", number=2, calls=BACKWARD)
+        marks += labels(backward.site, "backpropagates it", number=2, calls=BACKWARD)
     else:
         fix = Fix("locate", "the op was not seen: it ran before the check began, or in compiled or scripted code")
-        marks = labels(backward.site, "runs on NaN or inf", number=1, primary=True, calls=BACKWARD)
+        marks = labels(backward.site, "backpropagates NaN or inf", number=1, primary=True, calls=BACKWARD)
     if step:
-        marks += labels(step.site, "spoils the weights for good", number=3 if origin and origin.site else 2, calls=STEP)
+        marks += labels(
+            step.site, "writes NaN or inf into the weights", number=3 if origin and origin.site else 2, calls=STEP
+        )
     return finding(
         RULE,
         "error" if step or raised else "warning",
@@ -92,7 +94,7 @@ def _words(origin: FirstNonFinite) -> tuple[str, Fix]:
         "its values are too large for their dtype: lower the learning rate, scale the inputs, or use more precision"
     )
     if origin.cause == "unread":
-        return f"the first NaN that was kept is in the result of {op}", Fix("guard", overflow)
+        return f"the first NaN seen is in the result of {op}; earlier ops were not checked", Fix("guard", overflow)
     cure = next((cure for names, cure in _CURES.items() if re.fullmatch(names, op)), overflow)
     return f"{op} makes NaN or inf from finite values", Fix("guard", cure)
 

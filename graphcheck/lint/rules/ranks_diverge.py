@@ -55,7 +55,7 @@ def _finding(first: Divergence, blame: _Blame, together: list[Divergence]) -> Fi
     how = "no DDP averages its gradient" if is_beside else f"it {_when(first)}"
     marks = labels(blame.site, blame.what, primary=True, calls=STEP if first.cause is Cause.STEP else ())
     if blame.site.span != first.replica.site.span and first.replica.averaged_by != "nothing":
-        marks += labels(first.replica.site, "the ranks average their gradients by this")
+        marks += labels(first.replica.site, "the ranks average their gradients here")
     return finding(
         RULE,
         "warning" if is_beside else "error",
@@ -89,7 +89,11 @@ def _blame(found: Divergence, ranks: Ranks) -> _Blame:
         return _Blame(replica.site, "trains it, on each rank's own data", Fix("wrap-in-ddp", advice))
     if found.cause is Cause.START:
         advice = "broadcast rank 0's weights before the first step, or seed all ranks alike while the model is built"
-        return _Blame(replica.site, "gives one gradient to weights that start apart", Fix("broadcast-weights", advice))
+        return _Blame(
+            replica.site,
+            "averages the gradients, but the ranks start with different weights",
+            Fix("broadcast-weights", advice),
+        )
     made = [(rank, change) for rank, change in zip(found.ranks, found.changes, strict=True) if change and change.site]
     if not made:
         return _Blame(replica.site, "the copies changed where no write was seen", _ON_ALL)
@@ -107,7 +111,9 @@ def _blame(found: Divergence, ranks: Ranks) -> _Blame:
         return _Blame(site, f"{does} on rank {rank}, but not on rank {other}", _ON_ALL)
     if found.cause is Cause.STEP:
         advice = "give the optimizer the same state on every rank: load its checkpoint on all, and seed its noise alike"
-        return _Blame(site, "makes different weights of the same gradient and rate", Fix("same-state", advice))
+        return _Blame(
+            site, "gives different weights from the same gradient and learning rate", Fix("same-state", advice)
+        )
     if found.cause is Cause.UNSEEN:
         return _Blame(site, "the copies differ by the time of this step, and no line was seen to do it", _ON_ALL)
     advice = "use only values that all ranks share: all-reduce what it depends on, or seed its random numbers alike"

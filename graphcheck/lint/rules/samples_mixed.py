@@ -18,7 +18,7 @@ _KNOWN_FROM = {
 }
 # Not a sum or a convolution, which padding that is embedded as zeros leaves as they are.
 _READS_PADDING = (*_models.ATTENTION, *_models.SOFTMAXES, *op_names.RECURRENT, "mean", "max", "amax", "__getitem__")
-_HARM = "so the model learns from a sample's neighbours in the batch, and predicts otherwise for a sample alone"
+_HARM = "so the model learns from a sample's neighbours in the batch, and predicts something else for a sample alone"
 
 
 def check(analysis: Analysis) -> Iterator[Finding]:
@@ -119,7 +119,7 @@ def _padding(test: ModelTested, read: PaddingRead) -> Finding:
         f"sample {read.sample} has {phrases.plural(read.length, 'token')}, and is padded to {read.padded_length} with "
         f"token {read.token}; other tokens there moved its predictions {_models.amount(read.moved, read.largest)}"
     )
-    harm = "so a sample's result depends on how far its batch is padded, and is another for the sample alone"
+    harm = "so a sample's result depends on how far its batch is padded, and differs when the sample runs alone"
     found = finding(
         RULE,
         "warning",

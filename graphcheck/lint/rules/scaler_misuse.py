@@ -65,7 +65,7 @@ _WORDS = {
     ),
     Misuse.NO_STEP: _Words(
         "updates a scaler that has stepped no optimizer since its last update",
-        "has no check of the gradients to go by",
+        "finds that no gradient was checked for overflow",
         "",
         Fix("update-scaler", "call update() only in the iterations that step, right after the scaler's step()"),
     ),
@@ -112,7 +112,7 @@ def _may_skip_update(unscale: ScalerCall, test: Span, update: Site) -> Finding:
             Label(test, "can lead to the next iteration with no update", number=2),
             *labels(update, "is then left out", number=3, calls=_CALLS),
         ),
-        notes=("this is read from the source: the checked steps did not take that way",),
+        notes=("this is read from the source: the checked steps did not take that branch",),
     )
 
 

@@ -27,7 +27,11 @@ def _overrun(progress: ScheduleProgress, site: Site, step: Step) -> Finding:
     assert progress.schedule.length is not None
     argument, length = progress.schedule.length
     name = step.optimizer.name
-    effect = "the rate rises again" if progress.schedule.is_periodic else "the rate stays at its final value"
+    effect = (
+        "the learning rate rises again"
+        if progress.schedule.is_periodic
+        else "the learning rate stays at its final value"
+    )
     if progress.per_update > 1:
         how = f"{progress.per_update} times for each {name}.step()"
         fixes = [
@@ -65,8 +69,8 @@ def _overrun(progress: ScheduleProgress, site: Site, step: Step) -> Finding:
 
 def _orphaned(site: Site, step: Step) -> Finding:
     name = step.optimizer.name
-    marks = labels(site, "sets the rate of the old one", number=2, primary=True, calls=STEP)
-    marks += labels(step.site, "keeps the rate that it was made with", number=3, calls=STEP)
+    marks = labels(site, "sets the learning rate of the old optimizer", number=2, primary=True, calls=STEP)
+    marks += labels(step.site, "keeps the learning rate that it was made with", number=3, calls=STEP)
     if created := step.optimizer.created:
         marks.append(Label(created.span, "makes a new optimizer for the same parameters", number=1))
     return finding(

@@ -33,7 +33,7 @@ def _refused(failure: FailedRecomputation) -> Finding:
     return finding(
         RULE,
         "error",
-        f"{phrases.backward(backward.site)} recomputes a checkpointed segment, which goes another way than its forward",
+        f"{phrases.backward(backward.site)} recomputes a checkpointed segment, which differs from its forward",
         Site(blame.frames[:1]),
         backward.site,
         (),
@@ -62,7 +62,7 @@ def _silent(analysis: Analysis) -> Iterator[Finding]:
             message = f"{group.writing} changes what {group.needing} recomputes a checkpointed segment with"
             saves = f"the checkpointed forward reads {group.subject}"
             writes = ("changes it" if group.write.seen else "shares its memory, which then changes") + group.others
-        note = "PyTorch will not raise here, and the gradient is wrong: it is that of another forward than the loss's"
+        note = "PyTorch will not raise here, and the gradient is wrong: it belongs to another forward than the loss"
         yield group.finding(RULE.name, message, saves=saves, writes=writes, needs="runs the segment again", note=note)
 
 

@@ -75,7 +75,7 @@ def _hidden(leaf: Leaf, op: Site, optimizer: Optimizer) -> Finding:
     return finding(
         RULE,
         "warning",
-        f"{leaf.name} is no parameter but the result of an op on one, so no optimizer updates it",
+        f"{leaf.name} is not a parameter but the result of an op on one, so no optimizer updates it",
         op,
         None,
         [leaf],

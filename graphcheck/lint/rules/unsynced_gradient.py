@@ -30,7 +30,7 @@ _WORDS = {
         Fix("sync-last", "run the forward and the backward of the last micro-batch outside no_sync()"),
     ),
     "spent": (
-        "announces one backward to DDP, and an earlier one has used that up",
+        "DDP averages only one backward after this forward, and an earlier one has run",
         Fix("one-backward", "add the losses up and call backward once, or let each backward follow its own forward"),
     ),
 }
@@ -138,10 +138,10 @@ def _finding(local: LocalStep, count: int, severity: Severity) -> Finding:
         fixes=(fix,),
         labels=(
             *labels(blame, effect, number=1, primary=True),
-            *labels(backward.site, "keeps its gradient to this rank", number=2, calls=BACKWARD),
+            *labels(backward.site, "computes a gradient that stays on this rank", number=2, calls=BACKWARD),
             *labels(step.site, "applies it", number=3, calls=STEP),
         ),
-        notes=("this is right as it is only if the weights are averaged later, as in local SGD",),
+        notes=("this is correct only if the weights are averaged later, as in local SGD",),
     )
 
 

@@ -40,7 +40,7 @@ def _part_of_total(total: UnusedLoss, backward: Backward) -> Finding:
 
 def _only_way(unused: UnusedLoss, untrained: Leaves, backward: Backward) -> Finding:
     message = (
-        f"{phrases.value(unused.site)} is behind no backward, and nothing else trains {phrases.networks(untrained)}"
+        f"{phrases.value(unused.site)} is never backpropagated, and nothing else trains {phrases.networks(untrained)}"
     )
     return _finding(unused, untrained, backward, message, "does not include it")
 

@@ -77,7 +77,11 @@ def _doubt(event: WrongGradient, optimized: Leaves) -> str | None:
         return "it is right for the gradient that it gets now, and goes wrong once its result is scaled or weighted"
     if mismatch.is_missing:
         is_starved = event.starved & optimized
-        return None if is_starved else "those parameters get gradient in other ways, so this may be a stop on purpose"
+        return (
+            None
+            if is_starved
+            else "those parameters get gradient in other ways, so this one may be left out on purpose"
+        )
     if mismatch.factor is not None and not mismatch.is_slip:
         return "a gradient may be scaled or reversed on purpose; if not, a constant or a sign is missing"
     if mismatch.is_bounded:
@@ -143,9 +147,11 @@ def _evidence(event: WrongGradient) -> str:
     mismatch = event.mismatch
     element = _input(event) + (str(list(mismatch.element)) if mismatch.shape else "")
     source = "autograd" if mismatch.order == 2 else "the backward"
-    text = f"moving {element} gives a slope of {mismatch.numeric:.4g}, and {source} gives {mismatch.claimed + 0:.4g}"
+    text = (
+        f"for {element}, finite differences give {mismatch.numeric:.4g}, and {source} gives {mismatch.claimed + 0:.4g}"
+    )
     if mismatch.order == 2 or mismatch.needs_other_upstream:
-        text = f"with a random gradient from above, {text}"
+        text = f"with a random grad_output, {text}"
     return text + (
         f"; {mismatch.wrong} of {mismatch.tried} elements that were tried differ" if mismatch.tried > 1 else ""
     )
