@@ -5,12 +5,13 @@ from __future__ import annotations
 import _thread
 import io
 import os
+import pickle
 import sys
 from collections.abc import Mapping
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from graphcheck.agent import compilation, imports, tracebacks
+from graphcheck.agent import compilation, import_watch, imports, tracebacks
 from graphcheck.agent.protection import setup as protection
 from graphcheck.agent.stopping import when_torch_is_imported
 from graphcheck.agent.torch_api import file_functions
@@ -29,6 +30,8 @@ def start() -> None:
         return
     settings = Settings.received(channel)
     protection.install()
+    if sys.orig_argv[1:2] == ["--"]:  # the script itself
+        import_watch.watch(lambda record: channel.send("imports", pickle.dumps(record)))
     edited = settings.experiment.edited if settings.experiment else {}
     controller = _substitute(edited, settings.jump_plan) if edited or settings.jump_plan else None
     if isinstance(sys.stdout, io.TextIOWrapper):

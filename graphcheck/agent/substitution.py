@@ -15,13 +15,8 @@ from types import CodeType
 from typing import Any
 
 from graphcheck.base import system
+from graphcheck.base.helper_command import RUN_SCRIPT
 from graphcheck.source import positions
-
-_RUN_SCRIPT = (
-    "import os, runpy, sys; del sys.argv[0]; script = os.path.abspath(sys.argv[0]);"
-    "sys.path[0] = sys.path[0] or os.path.dirname(os.path.realpath(script));"  # it is empty, except under -P
-    "runpy.run_path(script, run_name='__main__')"
-)
 
 _installed: list[Substitution] = []
 
@@ -50,7 +45,7 @@ class Substitution:
         if os.path.realpath(sys.argv[0]) in self._paths:
             # The interpreter reads its main script in C, out of our reach. runpy does not.
             interpreter = [word for word in sys.orig_argv[1 : -len(sys.argv)] if word != "--"]
-            system.become([sys.executable, *interpreter, "-c", _RUN_SCRIPT, *sys.argv])
+            system.become([sys.executable, *interpreter, "-c", RUN_SCRIPT, *sys.argv])
         _installed.append(self)
         loader = importlib.machinery.SourceFileLoader
         get_code = loader.get_code

@@ -22,7 +22,7 @@ from graphcheck.lint.findings import Ending, Result
 from graphcheck.lint.selection import Selection
 from graphcheck.report import json as json_report
 from graphcheck.report import terminal
-from graphcheck.runner import interpreter, later_phases, no_weights
+from graphcheck.runner import fork_server, interpreter, later_phases, no_weights
 from graphcheck.runner.dry_run import dry_run
 from graphcheck.runner.process import DEFAULT_TIMEOUT, Launch
 from graphcheck.runner.target import Target
@@ -187,6 +187,13 @@ class Request(Job):
         )
         return launch.without_real_files() if self.no_weights else launch
 
+    def _is_worth_a_fork_server(self, for_repair: bool) -> bool:
+        if self.no_weights or self.compile or not fork_server.can_serve(self.target):
+            return False
+        if for_repair or self.overfit:
+            return True
+        return self.launch.settings.may_jump and later_phases.are_likely_in(self.target.script)
+
     def diagnose(self, *, for_repair: bool = False) -> tuple[Result, Launch]:
         """Gives the result, and a launch that goes the same way again."""
         launch = self.launch
@@ -195,6 +202,8 @@ class Request(Job):
                 "this is a dry run: checkpoints and all else that it writes will be "
                 "discarded (--allow-writes keeps them)"
             )
+        if self._is_worth_a_fork_server(for_repair):
+            launch = replace(launch, fork_server=fork_server.ForkServer(self.target))
         started = time.monotonic()
         result = dry_run(launch)
         if result.ending is not Ending.FINISHED:

@@ -12,18 +12,17 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from graphcheck.base.channel import Channel
+from graphcheck.base.debug import hidden_output
+from graphcheck.base.environment import REPEATABLE
 from graphcheck.base.settings import Experiment
 from graphcheck.base.torch_messages import NOT_DETERMINISTIC
 from graphcheck.lint.findings import Result
 from graphcheck.lint.measurements import Measurements
 from graphcheck.runner import gpu
 from graphcheck.runner.dry_run import dry_run
-from graphcheck.runner.process import EndedRun, Launch, hidden_output, launched
+from graphcheck.runner.process import EndedRun, Launch, launched
 
 _Outcome = TypeVar("_Outcome")
-
-# Sets keep their order from run to run, and the idle threads of one run do not spin on the cores of the other.
-_ENVIRONMENT = {"PYTHONHASHSEED": "0", "OMP_WAIT_POLICY": "PASSIVE"}
 
 
 class _Dropped(Exception):
@@ -134,7 +133,7 @@ class Experiments:
             draws_graphs=False,
         )
         with hidden_output() as output:
-            yield replace(self._launch, settings=settings, defaults=_ENVIRONMENT, output=output, while_waiting=follow)
+            yield replace(self._launch, settings=settings, defaults=REPEATABLE, output=output, while_waiting=follow)
 
 
 class _Log:

@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import replace
+from pathlib import Path
 
+from graphcheck.base.debug import hidden_output
 from graphcheck.base.events import Backward, Step
-from graphcheck.base.settings import JumpPlan
+from graphcheck.base.settings import DEFAULT_STEPS, JumpPlan
 from graphcheck.lint import merging, phrases
 from graphcheck.lint.findings import Ending, FastForward, Result
 from graphcheck.runner.dry_run import dry_run
-from graphcheck.runner.process import Launch, hidden_output
+from graphcheck.runner.process import Launch
 from graphcheck.source import files
 from graphcheck.source.later_phases import LaterPhases
+from graphcheck.source.training_calls import RunFacts
 
 MOST_BACKWARDS = 600  # in both runs together, unless the first alone needed a third of them
 _LEAST_SECONDS = 60
+
+
+def are_likely_in(script: Path | None) -> bool:
+    """A guess before the first run, from the script's own file."""
+    return script is not None and LaterPhases(RunFacts([os.path.abspath(script)])).are_likely(DEFAULT_STEPS)
 
 
 def jump_plan_after(first: Result, *, repeats_first: bool, is_called_in_loop: bool) -> JumpPlan | None:

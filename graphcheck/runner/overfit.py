@@ -7,8 +7,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from graphcheck.base.channel import Channel
+from graphcheck.base.debug import hidden_output
 from graphcheck.lint.findings import Overfit
-from graphcheck.runner.process import Launch, hidden_output, launched
+from graphcheck.runner.process import Launch, launched
 
 
 def overfit(launch: Launch, show: Callable[[Overfit], None]) -> Overfit:

@@ -17,7 +17,7 @@ from typing import IO, Literal, Protocol, TypeAlias
 
 import psutil
 
-from graphcheck.base import debug, system
+from graphcheck.base import system
 from graphcheck.base.channel import Channel
 from graphcheck.base.environment import DRY_RUN, STARTUP_FOLDER
 from graphcheck.base.errors import GraphcheckError
@@ -25,6 +25,7 @@ from graphcheck.base.events import RankState
 from graphcheck.base.settings import HELPERS_ALLOWED, Settings
 from graphcheck.lint.analysis.mismatches import mismatch
 from graphcheck.runner import gpu, interpreter, process_tree
+from graphcheck.runner.fork_server import ForkServer
 from graphcheck.runner.janitor import Janitor
 from graphcheck.runner.protection import lifecycle as protection
 from graphcheck.sandbox import programs
@@ -55,6 +56,7 @@ class Launch:
     command: Sequence[str]
     python: str = sys.executable  # whose environment the command runs in
     start: Callable[[Mapping[str, str]], Leader] | None = None  # in place of the command; it is given the environment
+    fork_server: ForkServer | None = None  # for the further runs of this command
     subject: str = "script"  # as the report calls it
     calls_in_loop: bool = False  # as for SCRIPT:FUNCTION
     defaults: Mapping[str, str] = field(default_factory=dict)  # for variables that the user has not set
@@ -83,11 +85,6 @@ class EndedRun:
     protection: protection.Protection | None
 
 
-def hidden_output() -> IO[bytes]:
-    """For a run that the user did not ask to see. Only when debugging does it show."""
-    return open(os.dup(2) if debug.is_on() else os.devnull, "wb")
-
-
 @contextmanager
 def launched(launch: Launch) -> Iterator[EndedRun]:
     """Run the command until it exits, has seen enough or runs out of time. Its files can be read inside the block."""
@@ -104,6 +101,8 @@ def launched(launch: Launch) -> Iterator[EndedRun]:
             process_tree.end(child.pid, channel)
             child.wait()
             janitor.tree_ended()
+        if launch.fork_server:
+            launch.fork_server.learn_from(channel)
         yield EndedRun(how, status, channel, protection.summarize(scratch))
 
 
@@ -130,6 +129,9 @@ def _start(launch: Launch, scratch: Path, channel: Channel) -> Leader:
     )
     if launch.start:
         return launch.start(environment)
+    is_further_run = launch.output and launch.protect
+    if launch.fork_server and is_further_run and (fork := launch.fork_server.fork(environment)):
+        return fork
     if sys.platform == "win32" and launch.protect and (reason := programs.why_not_to_launch(command)):
         raise GraphcheckError(reason)  # elsewhere only the launcher learns what the kernel can do
     if launch.protect or not launch.allows_network:

@@ -13,9 +13,8 @@ from graphcheck.base import system
 from graphcheck.base.channel import Channel
 from graphcheck.base.environment import DRY_RUN
 
-# The first two remove shared memory once their clients are gone, and the launcher has to answer their system calls.
-# Killing them would leave it behind.
-_MEMORY_CLEANERS = ("resource_tracker import main", "torch_shm_manager", "graphcheck.sandbox.launcher")
+# These remove shared memory once their clients are gone. Killing them would leave it behind.
+_MEMORY_CLEANERS = ("resource_tracker import main", "torch_shm_manager")
 _SECONDS_FOR_CLEANERS = 5
 
 
@@ -23,12 +22,13 @@ def end(leader: int | None, channel: Channel) -> None:
     """Suspend all before killing any, so that no process sees another die and runs its handlers."""
     if system.end_tree(leader):
         return
+    launchers = channel.senders("launcher")  # they have to answer the system calls of the cleaners
     to_kill: set[psutil.Process] = set()
     cleaners: set[psutil.Process] = set()
     while found := set(_members(leader, str(channel.folder))) - to_kill - cleaners:
         for process in found:
             with suppress(psutil.Error):
-                if any(name in " ".join(process.cmdline()) for name in _MEMORY_CLEANERS):
+                if process.pid in launchers or any(name in " ".join(process.cmdline()) for name in _MEMORY_CLEANERS):
                     cleaners.add(process)
                 else:
                     process.suspend()

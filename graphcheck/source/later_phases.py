@@ -40,6 +40,11 @@ class LaterPhases:
                 return True
         return can_jump and self.has_pending_condition(steps)
 
+    def are_likely(self, steps: int) -> bool:
+        """With no run to go by, as if each `step()` in the source had run."""
+        sites = (Site((self._project.span(call),)) for call in self._calls.steps)
+        return self.has_later_phase(sites, steps, is_called_in_loop=False)
+
     def has_pending_condition(self, steps: int) -> bool:
         """Whether some condition may yet change the training."""
         return any(

@@ -67,16 +67,10 @@ class KernelFork:
         self._leave_jupyter()
         os.environ.clear()
         os.environ.update(environment)
-        launcher.confine([sys.executable], self._start_cell)
+        launcher.confine([sys.executable])
+        self._run_cell()
 
-    def _start_cell(self, signal_mask: set[int]) -> int:
-        pid = os.fork()
-        if pid == 0:
-            _end_after(lambda: self._run_cell(signal_mask))
-        return pid
-
-    def _run_cell(self, signal_mask: set[int]) -> None:
-        signal.pthread_sigmask(signal.SIG_SETMASK, signal_mask)
+    def _run_cell(self) -> None:
         # A new Python would take these from its environment.
         tempfile.tempdir = None
         sys.dont_write_bytecode = True

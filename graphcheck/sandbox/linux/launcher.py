@@ -5,9 +5,9 @@ from __future__ import annotations
 import ctypes
 import os
 import signal
+import socket
 import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
@@ -21,14 +21,9 @@ from graphcheck.sandbox.network_policy import Policy
 _SET_CHILD_SUBREAPER = 36  # from linux/prctl.h
 
 
-def launch(
-    start: Callable[[set[int]], int],
-    config: SandboxConfig,
-    scratch: Path,
-    writable: Sequence[Path],
-    settle: Callable[[SandboxConfig], None],
-) -> NoReturn:
-    """`settle` is told which guards are in force, just before the command starts."""
+def fork_confined(config: SandboxConfig, scratch: Path, writable: Sequence[Path]) -> SandboxConfig:
+    """Returns only in the fork, with the guards that are in force there."""
+    _tell_parent(scratch, "launcher")
     _load_cuda_module()
     calls = dict(socket_calls.CALLS)
     judges: dict[str, seccomp.Judge] = {}
@@ -46,20 +41,28 @@ def launch(
     ctypes.CDLL(None).prctl(*map(ctypes.c_long, (_SET_CHILD_SUBREAPER, 1, 0, 0, 0)))
     usual_mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # a script may signal its group
 
-    # Landlock and seccomp bind one thread and what it starts. The rest of this process stays free.
-    with ThreadPoolExecutor(1) as confined:
-        if config.protects_files:
-            version = confined.submit(
-                landlock.restrict, [*map(str, (*writable, *covered)), *system.SPECIAL_FOLDERS]
-            ).result()
-            config = config._replace(landlock=version)
-        listener = confined.submit(seccomp.stop_calls, calls).result() if can_supervise else None
-        if listener is not None:
-            os.set_inheritable(listener, True)  # if we are killed, calls then wait for the end, and do not fail
-            threading.Thread(target=seccomp.serve, args=(listener, judges), daemon=True).start()
-        settle(config._replace(supervised=listener is not None))
-        leader = confined.submit(start, usual_mask).result()
+    ours, theirs = socket.socketpair()
+    if leader := os.fork():
+        theirs.close()
+        _supervise(leader, socket.recv_fds(ours, 1, 1)[1], judges, scratch)
 
+    with ours, theirs:
+        if config.protects_files:
+            folders = [*map(str, (*writable, *covered)), *system.SPECIAL_FOLDERS]
+            config = config._replace(landlock=landlock.restrict(folders))
+        listener = seccomp.stop_calls(calls) if can_supervise else None
+        if listener is not None:
+            os.set_inheritable(
+                listener, True
+            )  # if the launcher is killed, calls then wait for the end, and do not fail
+            socket.send_fds(theirs, [b"."], [listener])
+    signal.pthread_sigmask(signal.SIG_SETMASK, usual_mask)
+    return config._replace(supervised=listener is not None)
+
+
+def _supervise(leader: int, listeners: list[int], judges: Mapping[str, seccomp.Judge], scratch: Path) -> NoReturn:
+    for listener in listeners:
+        threading.Thread(target=seccomp.serve, args=(listener, judges), daemon=True).start()
     # Other processes may outlive the command, and still need our answers. So the parent gets its status by a message.
     leaders_status = 0
     with suppress(ChildProcessError):
@@ -67,9 +70,13 @@ def launch(
             ended, status = os.wait()
             if ended == leader:
                 leaders_status = os.waitstatus_to_exitcode(status)
-                with suppress(FileNotFoundError):  # nobody is listening
-                    Channel.inside(scratch).send("exit-status", b"%d" % leaders_status)
+                _tell_parent(scratch, "exit-status", b"%d" % leaders_status)
     system.end_as(leaders_status)
+
+
+def _tell_parent(scratch: Path, kind: str, content: bytes = b"") -> None:
+    with suppress(FileNotFoundError):  # nobody is listening
+        Channel.inside(scratch).send(kind, content)
 
 
 def _load_cuda_module() -> None:
