@@ -14,7 +14,7 @@ from pathlib import Path
 from graphcheck.agent import dry_run
 from graphcheck.base.environment import DRY_RUN
 from graphcheck.cli.main import main
-from graphcheck.runner import process
+from graphcheck.runner import fork_server, process
 from tests.support import SECONDS_FOR_A_FORK, Ran, hide_tests, in_fork
 
 
@@ -68,6 +68,7 @@ def _run(launch, channel):
 def use_forks():
     """For the rest of this process."""
     process._start = _Fork
+    fork_server.can_serve = lambda target: False
     process.protection.summarize = lambda scratch: None
     hide_tests()
 

@@ -20,6 +20,7 @@ class ProofExperiments:
         self._settings = launch.settings
         self._diagnosis = diagnosis
         self._experiments = Experiments(launch, say, has_ranks=any(finding.ranks for finding in diagnosis.findings))
+        self.run_in_pairs = self._experiments.run_in_pairs
 
     def close(self) -> None:
         self._experiments.close()

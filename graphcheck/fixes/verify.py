@@ -123,10 +123,14 @@ class Verifier:
         return Comparison(expected, actual, self._names, self._noise)
 
     def run_plain(self, candidate: Candidate, *, keeps_old_values: bool = False) -> BackgroundRun[Measurements]:
-        def differs(run: Measurements) -> bool:
+        def is_decided(run: Measurements) -> bool:
             if candidate.claims - MATCHING or not self._reference.future.done() or len(run.updates) > 64:
                 return False
-            return bool(Comparison(self._reference.result(), run, {}, self._noise).gradients())
+            reference = self._reference.result()
+            comparison = Comparison(reference, run, {}, self._noise)
+            is_past = not reference.finished and all(each.updates < len(run.updates) for each in reference.snapshots)
+            has_caught_up = is_past and not comparison.steps() and not comparison.losses()
+            return has_caught_up or bool(comparison.gradients())
 
         interventions = [CopySavedTensors()] if keeps_old_values else []
         followed = self._diagnosis.run_facts.training_names().files if "mended" in candidate.claims else ()
@@ -137,7 +141,7 @@ class Verifier:
             longer=True,
             has_more_steps=adds_steps,
             lines_in=followed,
-            give_up=differs,
+            give_up=is_decided,
         )
 
     def mismatch(self, plain: Measurements) -> str | None:
@@ -148,8 +152,10 @@ class Verifier:
     def verify(self, candidate: Candidate, meanwhile: Callable[[], None] = lambda: None) -> Proof | Rejection:
         """`meanwhile` may start further experiments, which then queue behind this candidate's."""
         with ExitStack() as cleanup:
+            # Once the reference has ended, the plain run can stop early. So it is not the one to run beside it.
+            lint = self._experiments.lint(candidate.sources) if self._experiments.run_in_pairs else None
             plain = self.run_plain(candidate)
-            lint = self._experiments.lint(candidate.sources)
+            lint = lint or self._experiments.lint(candidate.sources)
             cleanup.callback(lint.drop)
             meanwhile()
             cleanup.callback(plain.drop)

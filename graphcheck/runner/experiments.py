@@ -58,7 +58,8 @@ class Experiments:
         self._said = 0
         self._launch = launch.without_real_files()
         # Two runs at once would fight over a GPU's memory, or over the port of a process group.
-        self._pool = ThreadPoolExecutor(1 if has_ranks or gpu.is_present() else 2)
+        self.run_in_pairs = not (has_ranks or gpu.is_present())
+        self._pool = ThreadPoolExecutor(2 if self.run_in_pairs else 1)
         self._started: list[BackgroundRun[Any]] = []
         self._excuses_ops = False  # until an op turns out to have no deterministic kernel
 

@@ -97,6 +97,16 @@ def test_an_argument_can_be_added_to_any_call(script, call):
     assert ast.dump(node) == ast.dump(file.tree.body[0].value)
 
 
+def test_a_sketch_leaves_its_tensor_alone_and_sees_its_last_element():
+    values = torch.arange(BUCKETS + 3, dtype=torch.float64)
+    values[0] = torch.inf
+    before = values.clone()
+    first = sketch(values)
+    assert torch.equal(values, before)
+    values[-1] += 1
+    assert sorted(abs(one - other) for one, other in zip(first, sketch(values), strict=True))[-2:] == [0, 1]
+
+
 @pytest.mark.parametrize("error", [0.0, 1e-4, 0.28])
 def test_a_sketch_is_small_and_measures_the_error(error):
     generator = torch.Generator().manual_seed(0)

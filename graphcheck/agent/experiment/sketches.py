@@ -26,17 +26,19 @@ def sketch(tensor: torch.Tensor) -> array[float]:
         device = values.device if values.is_cuda else torch.device("cpu")  # MPS has no float64
         total = torch.zeros(BUCKETS, dtype=torch.float64, device=device)
         for number, chunk in enumerate(torch.split(values, _CHUNK)):
-            signed = (
-                chunk.to(device).double().nan_to_num(0.0, 0.0, 0.0) * _signs(device)[number % _CHUNK :][: len(chunk)]
-            )
-            total += torch.nn.functional.pad(signed, (0, -len(signed) % BUCKETS)).view(-1, BUCKETS).sum(0)
+            signed = chunk.to(device).to(torch.float64, copy=True).nan_to_num_(0.0, 0.0, 0.0)
+            signed *= _signs(device)[number % _CHUNK :][: len(chunk)]
+            rest = len(signed) % BUCKETS
+            total += signed[: len(signed) - rest].view(-1, BUCKETS).sum(0)
+            total[:rest] += signed[len(signed) - rest :]
         return array("d", total.tolist())
 
 
 @cache
 def _signs(device: torch.device) -> torch.Tensor:
     generator = torch.Generator().manual_seed(0)
-    return (torch.randint(2, (2 * _CHUNK,), generator=generator, device="cpu", dtype=torch.int8) * 2 - 1).to(device)
+    bits = torch.randint(2, (2 * _CHUNK,), generator=generator, device="cpu", dtype=torch.int8)
+    return (bits * 2 - 1).to(device, torch.float64)
 
 
 def plain(tensor: torch.Tensor) -> torch.Tensor:
