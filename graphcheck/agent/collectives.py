@@ -23,6 +23,7 @@ import torch
 
 from graphcheck.agent.record.readers import stacks
 from graphcheck.agent.record.readers.functions import tensors_in
+from graphcheck.agent.stopping import when_worker_ends
 from graphcheck.agent.torch_api import distributed, internals
 from graphcheck.base import debug, garbage
 from graphcheck.base.channel import Channel
@@ -110,8 +111,7 @@ class CollectiveWatch:
                 self._is_watching = True
                 _thread.start_new_thread(self._watch, (threading.get_ident(),))
                 atexit.register(self._end)
-                if workers := sys.modules.get("multiprocessing.util"):  # a worker ends without running atexit
-                    workers.Finalize(None, self._end, exitpriority=0)
+                when_worker_ends(self._end)
 
     def _end(self) -> None:
         error = sys.exc_info()[1] or getattr(sys, "last_value", None)

@@ -13,9 +13,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from graphcheck.agent.check import LOCATING_RULES, MODEL_RULES, Check
+from graphcheck.agent.extra_steps import ExtraSteps
 from graphcheck.agent.record.readers import loaded_files
-from graphcheck.agent.running_on import RunningOn
-from graphcheck.agent.stopping import wait_to_be_killed, when_torch_is_imported
+from graphcheck.agent.stopping import wait_to_be_killed, when_torch_is_imported, when_worker_ends
 from graphcheck.base.channel import Channel
 from graphcheck.base.events import (
     Backward,
@@ -71,7 +71,7 @@ class Collector:
     def __init__(self, channel: Channel, settings: Settings) -> None:
         self._channel = channel
         self._settings = settings
-        self._selection = Selection(frozenset(settings.select) if settings.select else None, frozenset(settings.ignore))
+        self._selection = Selection.of_settings(settings)
         self._published_at_once = _AT_ONCE_IN_A_DRY_RUN if settings.steps else _AT_ONCE_TO_THE_END
         self._check = Check(loaded_files.of_this_process)
         self._reset()
@@ -82,7 +82,7 @@ class Collector:
         self._publishing = threading.Lock()
         self._events = self._published = self._conflicts = 0
         self._awaited: str | None = None
-        self._running_on: RunningOn | None = None
+        self._extra_steps: ExtraSteps | None = None
         self._rank: int | None = None
         self._batching = self._is_training = False
 
@@ -130,7 +130,7 @@ class Collector:
             self._begin_training()
         elif type(event) is LargeGraph:
             self._channel.send("large-graph", event.text.encode(errors="replace"))
-        elif type(event) is WorkDone and self._running_on and self._running_on.is_overdrawn:
+        elif type(event) is WorkDone and self._extra_steps and self._extra_steps.is_far_over_budget:
             self._stop()
         can_stop = self._budget.can_stop(event)
         if not isinstance(event, _PUBLISHED):
@@ -152,28 +152,28 @@ class Collector:
             self._stop()
 
     def _is_spent(self, event: Event) -> bool:
-        if self._running_on:
-            return self._running_on.ends_iteration(event) and not self._may_run_on(self._running_on)
+        if self._extra_steps:
+            return self._extra_steps.ends_iteration(event) and not self._may_take_more(self._extra_steps)
         if not self._budget.is_spent():
             return False
-        running_on = RunningOn(self._check.analysis, event, self._stop)
-        if not self._settings.runs_on or not self._may_run_on(running_on):
+        extra_steps = ExtraSteps(self._check.analysis, event, self._stop)
+        if not self._settings.takes_extra_steps or not self._may_take_more(extra_steps):
             return True
-        self._running_on = running_on
+        self._extra_steps = extra_steps
         self._publish()
         self._published_at_once = 0
-        self._channel.send("running-on")
-        running_on.stop_when_silent()
+        self._channel.send("extra-steps")
+        extra_steps.stop_when_silent()
         return False
 
-    def _may_run_on(self, running_on: RunningOn) -> bool:
+    def _may_take_more(self, extra_steps: ExtraSteps) -> bool:
         """Ranks would have to agree on where to stop. And a user with a finding has the answer already."""
         from graphcheck.agent.torch_api import internals
 
         if (
             internals.rank() is not None
             or not self._check.analysis.history.backwards
-            or not running_on.can_afford_more()
+            or not extra_steps.can_afford_more()
         ):
             return False
         return self._settings.has_baseline or not self._has_failed()
@@ -192,8 +192,7 @@ class Collector:
     def _begin_training(self) -> None:
         self._is_training = True
         self._channel.send("training")
-        if workers := sys.modules.get("multiprocessing.util"):  # a forked worker ends without running atexit
-            workers.Finalize(None, self._publish, exitpriority=0)
+        when_worker_ends(self._publish)
 
     def _has_failed(self) -> bool:
         findings = self._selection.apply(self._result()).findings

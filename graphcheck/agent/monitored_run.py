@@ -27,7 +27,7 @@ def _begin(_: ModuleType) -> None:
 
         channel = Channel(Path(os.environ[MONITOR]))
         settings = Settings.received(channel)
-        selection = Selection(frozenset(settings.select) if settings.select else None, frozenset(settings.ignore))
+        selection = Selection.of_settings(settings)
         launch.start(
             lambda rank, result: channel.send("result", pickle.dumps((rank, result))),
             locates_non_finite=any(map(selection.allows, LOCATING_RULES)),

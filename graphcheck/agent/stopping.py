@@ -41,3 +41,9 @@ def wait_to_be_killed(channel: Channel) -> NoReturn:
     while True:
         with suppress(BaseException):
             time.sleep(60)
+
+
+def when_worker_ends(callback: Callable[[], object]) -> None:
+    """A worker of `multiprocessing` ends without running `atexit`."""
+    if workers := sys.modules.get("multiprocessing.util"):
+        workers.Finalize(None, callback, exitpriority=0)

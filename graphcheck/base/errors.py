@@ -17,3 +17,8 @@ def chain_of(error: BaseException) -> list[BaseException]:
 
 def text_of(error: BaseException) -> str:
     return "\n".join(f"{type(link).__name__}: {link}" for link in chain_of(error))
+
+
+def tells_of_no_memory(text: str) -> bool:
+    phrases = ("MemoryError", "out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED")
+    return any(phrase in text for phrase in phrases)

@@ -54,7 +54,7 @@ class Settings:
     """The options that matter inside the script's processes."""
 
     steps: int | None  # None: to the end
-    runs_on: bool = False  # past its steps, while that is cheap
+    takes_extra_steps: bool = False  # while they are cheap
     has_baseline: bool = False  # a finding may be an accepted one, and so is no reason to stop
     overfit: bool = False
     fail_fast: bool = False

@@ -160,7 +160,7 @@ class Request(Job):
     def launch(self) -> Launch:
         settings = Settings(
             steps=None if self.to_end else self.steps or DEFAULT_STEPS,
-            runs_on=not (self.steps or self.to_end or self.no_weights or self.allow_writes or self.writable),
+            takes_extra_steps=not (self.steps or self.to_end or self.no_weights or self.allow_writes or self.writable),
             has_baseline=bool(self._baseline_path),
             fail_fast=self.fail_fast and not self._baseline_path,  # it would stop at an accepted finding
             raises=self.allow_writes,
@@ -208,9 +208,11 @@ class Request(Job):
         result = dry_run(launch)
         if result.ending is not Ending.FINISHED:
             end_line()
-        if launch.settings.runs_on:  # every further run goes as far as this one has
+        if launch.settings.takes_extra_steps:  # every further run goes as far as this one has
             steps = max(min(result.steps.values(), default=result.backwards), DEFAULT_STEPS)
-            launch = replace(launch, settings=replace(launch.settings, steps=min(steps, MOST_STEPS), runs_on=False))
+            launch = replace(
+                launch, settings=replace(launch.settings, steps=min(steps, MOST_STEPS), takes_extra_steps=False)
+            )
         # A repair is proved in one run, which therefore has to hold all the first steps too.
         if second := later_phases.launch_after(result, launch, repeats_first=for_repair):
             second = replace(second, while_waiting=ProgressMessages(is_fast_forwarding=True))

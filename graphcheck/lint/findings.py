@@ -223,6 +223,7 @@ class Result:
     must_reach_all: bool = False  # --strict
     unjudged: tuple[str, ...] = ()  # rules that need more steps than were taken
     fast_forward: FastForward | None = None
+    misses_phases: bool = False  # a fast-forward run did not reach them all, or reached none
     all_backwards: int | None = None  # under a monitor, which checks only some
     remarks: tuple[str, ...] = ()
     internal_error: str | None = None  # a failure of graphcheck's own
@@ -262,8 +263,7 @@ class Result:
     @property
     def is_partial(self) -> bool:
         """Whether some of the training, or some of the rules, were left out."""
-        has_missed_phases = self.fast_forward is not None and not self.fast_forward.is_complete
-        return bool(self.unreached or self.lagging or self.unjudged or has_missed_phases)
+        return bool(self.unreached or self.lagging or self.unjudged or self.misses_phases)
 
     @property
     def was_cut_off(self) -> bool:

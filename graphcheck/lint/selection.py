@@ -15,6 +15,7 @@ from typing import TypeAlias
 from graphcheck.base import toml_file
 from graphcheck.base.errors import GraphcheckError
 from graphcheck.base.events import Span
+from graphcheck.base.settings import Settings
 from graphcheck.lint import rules
 from graphcheck.lint.findings import Finding, Result
 from graphcheck.source import files
@@ -36,6 +37,10 @@ class Selection:
     select: frozenset[str] | None = None  # None: every rule
     ignore: frozenset[str] = frozenset()
     baseline: Path | None = None  # for the command alone, as a baseline is of one program
+
+    @classmethod
+    def of_settings(cls, settings: Settings) -> Selection:
+        return cls(frozenset(settings.select) if settings.select else None, frozenset(settings.ignore))
 
     @classmethod
     def load(cls, start: Path, select: RuleNames = None, ignore: RuleNames = None) -> Selection:

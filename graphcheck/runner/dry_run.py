@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from graphcheck.base.channel import Channel
-from graphcheck.base.errors import GraphcheckError
+from graphcheck.base.errors import GraphcheckError, tells_of_no_memory
 from graphcheck.base.settings import MOST_STEPS
 from graphcheck.lint import merging, phrases
 from graphcheck.lint.findings import Ending, Finding, Result
@@ -19,7 +19,6 @@ from graphcheck.runner.protection import hints
 from graphcheck.runner.protection.remarks import about_files
 from graphcheck.source import files
 
-_OUT_OF_MEMORY = ("MemoryError", "out of memory", "can't allocate memory", "not enough memory")
 _KILLED = (-9, 128 + 9)  # by SIGKILL, as Python and as a shell report it
 
 
@@ -43,7 +42,7 @@ def dry_run(launch: Launch) -> Result:
             result = replace(result, not_sent=ended.protection.not_sent)
         hint = _hint(ended, launch, result, crash)
         remarks = (*result.remarks, *_remarks(ended, launch, result), *filter(None, [hint]))
-        if channel.senders("running-on") and _is_our_doing(result, hint, crash):
+        if channel.senders("extra-steps") and _is_our_doing(result, hint, crash):
             if result.ending is Ending.CRASHED:
                 error = crash.partition("\n")[0] or result.detail
                 remarks += (f"the run ended where the script met the limits of a dry run: {error}",)
@@ -95,7 +94,7 @@ def _hint(ended: EndedRun, launch: Launch, result: Result, crash: str) -> str | 
         return f"{launch.python} has no torch; activate the environment that has, or name it with --python"
     if result.ending is Ending.CRASHED and not launch.settings.no_weights:
         advice = "`graphcheck run --no-weights` checks a model that does not fit"
-        if any(words in crash for words in _OUT_OF_MEMORY):
+        if tells_of_no_memory(crash):
             return f"the script ran out of memory; {advice}"
         if ended.status in _KILLED:
             return f"that is how the system ends a program for lack of memory; {advice}"

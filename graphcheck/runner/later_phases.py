@@ -72,7 +72,9 @@ def run_after(first: Result, first_seconds: float, launch: Launch) -> tuple[Resu
 def joined(first: Result, second: Result) -> Result:
     """One result for both runs, which says so if the second did not get all the way."""
     shortfall = _shortfall(second, second.fast_forward or FastForward())
-    return merging.of_both_runs(replace(first, remarks=(*first.remarks, *shortfall)), second)
+    result = merging.of_both_runs(replace(first, remarks=(*first.remarks, *shortfall)), second)
+    has_stopped_early = result.fast_forward is not None and not result.fast_forward.is_complete
+    return replace(result, misses_phases=bool(shortfall) or has_stopped_early)
 
 
 def _shortfall(second: Result, fast_forward: FastForward) -> list[str]:

@@ -11,6 +11,7 @@ from graphcheck.source import files
 
 _SKIPPED = (
     "--no-weights computes no values, so these were not judged: non-finite-loss, non-finite-gradient, "
+    "wrong-backward, samples-mixed, future-leak, misaligned-labels, constant-output, "
     "no-update for gradients that vanish or are rounded away, ineffective-freeze for masked gradients, "
     "and writes that PyTorch lets pass, other than an optimizer's"
 )
@@ -23,7 +24,7 @@ def qualified(result: Result) -> Result:
     remarks = [_SKIPPED]
     if placeholders:
         places = phrases.listed(map(_place, placeholders), _MOST_PLACES)
-        remarks.append(f"a stand-in was used for a value that may steer the script, at {places}")
+        remarks.append(f"a made-up value may have steered the script, at {places}")
     doubt = next((each for each in placeholders if each.may_mislead), None)
     findings = [_in_doubt(finding, doubt) if doubt else finding for finding in result.findings]
     return replace(result, findings=tuple(rules.in_order(findings)), remarks=(*result.remarks, *remarks))
@@ -32,7 +33,7 @@ def qualified(result: Result) -> Result:
 def _in_doubt(finding: Finding, doubt: Placeholder) -> Finding:
     if not (finding.fails and finding.silent and rules.rule_named(finding.rule).is_provisional):
         return finding
-    note = f"a stand-in chose the way at {_place(doubt)}, so this may not happen with real weights"
+    note = f"a made-up value decided the branch at {_place(doubt)}, so this may not happen with real weights"
     return finding.as_note(note)
 
 

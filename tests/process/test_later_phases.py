@@ -5,8 +5,10 @@ import textwrap
 
 import pytest
 
+from graphcheck.lint.findings import Ending, Result
 from graphcheck.report import summary
 from graphcheck.report.json import document
+from graphcheck.runner import later_phases
 from tests import cases
 from tests.cases import assert_diagnosed, each
 from tests.fast_forwarding import fast_forwarded
@@ -472,6 +474,12 @@ def test_a_crash_of_the_scripts_own_after_a_jump_is_no_failure(project):
     (remark,) = observed.result.remarks
     assert re.match("could not reach .* `step > 5000` .* raised .*index out of range", remark)
     assert len(observed.result.unreached) == 1
+
+
+def test_a_second_run_that_reaches_no_phase_leaves_the_result_partial():
+    first = Result(backwards=6, steps={"opt": 6}, ending=Ending.STEPS_TAKEN)
+    assert later_phases.joined(first, Result().ended(Ending.CRASHED, None, "OSError: no network")).is_partial
+    assert not later_phases.joined(first, first.ended(Ending.FINISHED)).is_partial
 
 
 @pytest.mark.parametrize(

@@ -142,7 +142,7 @@ def test_a_placeholder_that_steers_is_named_and_what_it_may_have_caused_is_only_
         """)
     )
     assert ran.json["findings"] and ran.rules == []
-    assert ran.json["remarks"][-1].endswith("may steer the script, at train.py:8")
+    assert ran.json["remarks"][-1].endswith("may have steered the script, at train.py:8")
 
 
 def test_weights_gradients_state_and_checkpoints_take_no_memory(project, graphcheck_run, tmp_path):

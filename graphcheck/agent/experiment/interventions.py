@@ -21,6 +21,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from graphcheck.agent.cpu_fallback import remapping
 from graphcheck.agent.experiment import reference
+from graphcheck.agent.experiment.live_modules import parameters_of
 from graphcheck.agent.torch_api import internals
 from graphcheck.agent.torch_api.wrappers import WholeCallMode
 from graphcheck.base import torch_messages
@@ -142,8 +143,8 @@ def _restore_gradients(intervention: RestoreGradients, undo: ExitStack) -> None:
     def run(engine: Any, *args: Any, **kwargs: Any) -> Any:
         if not _is_at(intervention.at) or internals.current_node() is not None:
             return engine(*args, **kwargs)
-        shared = {id(each) for number in intervention.except_shared_with for each in _parameters(optimizers[number])}
-        own = [each for each in _parameters(optimizers[intervention.optimizer]) if id(each) not in shared]
+        shared = {id(each) for number in intervention.except_shared_with for each in parameters_of(optimizers[number])}
+        own = [each for each in parameters_of(optimizers[intervention.optimizer]) if id(each) not in shared]
         gradients = [None if parameter.grad is None else parameter.grad.clone() for parameter in own]
         result = engine(*args, **kwargs)
         for parameter, gradient in zip(own, gradients, strict=True):
@@ -157,7 +158,7 @@ def _restore_gradients(intervention: RestoreGradients, undo: ExitStack) -> None:
 def _clear_after_step(intervention: ClearAfterStep, undo: ExitStack) -> None:
     def clear(optimizer: Optimizer, *_: object) -> None:
         if _is_at(intervention.step):
-            for parameter in _parameters(optimizer):
+            for parameter in parameters_of(optimizer):
                 parameter.grad = None
 
     def step_and_clear(step: Callable[..., Any], scaler: object, /, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -295,10 +296,6 @@ def _with_no_bound(clip: Callable[..., Any], parameters: Any, *args: Any, **kwar
 
 def _do_nothing(*_: object, **__: object) -> None:
     pass
-
-
-def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _average(parameter: torch.Tensor) -> None:

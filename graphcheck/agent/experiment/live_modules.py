@@ -42,6 +42,10 @@ class LiveModules:
         }
 
 
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
 def _tensors(module: torch.nn.Module | None) -> dict[str, torch.Tensor]:
     members = {} if module is None else internals.module_members(module)[1]
     return {name: tensor for name, tensor in members.items() if tensor is not None}

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from graphcheck.agent.experiment.live_modules import LiveModules
+from graphcheck.agent.experiment.live_modules import LiveModules, parameters_of
 from graphcheck.agent.experiment.sketches import plain, sketch
 from graphcheck.agent.fast_forward.controller import Controller
 from graphcheck.agent.stopping import wait_to_be_killed
@@ -83,7 +83,7 @@ class Meter:
         self._has_just_stepped = True
 
     def _measure_step(self, optimizer: Optimizer) -> None:
-        gradients = [parameter.grad for parameter in _parameters(optimizer)]
+        gradients = [parameter.grad for parameter in parameters_of(optimizer)]
         rates = [float(group.get("lr") or 0) for group in optimizer.param_groups]
         epochs = [s.last_epoch for s in self._schedulers.values() if getattr(s, "optimizer", None) is optimizer]
         if not self._by_backward:  # or else an edit has added this step
@@ -144,10 +144,6 @@ def _is_skipped(optimizer: Optimizer) -> bool:
 
 def _has_closure(args: Sequence[object], kwargs: dict[str, object]) -> bool:
     return any(map(callable, (*args[1:], kwargs.get("closure"))))
-
-
-def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _leaves(roots: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:

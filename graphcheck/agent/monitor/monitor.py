@@ -20,6 +20,7 @@ from graphcheck.agent.postmortem.examine import examine
 from graphcheck.agent.postmortem.overwritten import SeenStep
 from graphcheck.agent.record import recording, signals
 from graphcheck.agent.record.readers import stacks
+from graphcheck.agent.stopping import when_worker_ends
 from graphcheck.agent.torch_api import internals
 from graphcheck.base import debug, torch_messages
 from graphcheck.base.errors import text_of
@@ -112,8 +113,7 @@ class Monitor:
     def _begin_training(self) -> None:
         self._window_schedule.start_clock()  # what came before, the run would have spent anyway
         self._rank = internals.rank()
-        if workers := sys.modules.get("multiprocessing.util"):  # a worker ends without running atexit
-            workers.Finalize(None, self._guarded(self._end_worker), exitpriority=0)
+        when_worker_ends(self._guarded(self._end_worker))
 
     def _switch(self) -> None:
         if internals.transforms_active() or internals.is_tracing() or not self._lock.acquire(blocking=False):

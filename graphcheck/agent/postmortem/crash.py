@@ -45,7 +45,7 @@ class CrashContext:
         self._positions = positions[engine:]
         self.is_nested = sum(internals.is_engine_frame(frame) for frame, _ in positions) > 1
         self.called_by_engine = [frame for frame, _ in positions[:engine]]
-        self.site = stacks.resolve(stacks.of(self._positions)) or stacks.UNKNOWN
+        self.site = stacks.site_of(stacks.of(self._positions))
         frames = [frame for frame, _ in self._positions]
         self.tensors = TensorTable()
         self._optimizers = OptimizerTable(Sink(), self.tensors)

@@ -43,7 +43,6 @@ from graphcheck.agent.record.state.tensors import TensorTable
 from graphcheck.agent.record.trackers.autocast_cache import AutocastCache
 from graphcheck.agent.record.trackers.backwards import Backwards
 from graphcheck.agent.record.trackers.batches import Batches
-from graphcheck.agent.record.trackers.close_look import CloseLook
 from graphcheck.agent.record.trackers.ddp_reductions import Reductions
 from graphcheck.agent.record.trackers.dependencies import Dependencies
 from graphcheck.agent.record.trackers.foreign_optimizers import ForeignOptimizers
@@ -61,6 +60,7 @@ from graphcheck.agent.record.trackers.model_checks import ModelChecks
 from graphcheck.agent.record.trackers.names import NameFinder
 from graphcheck.agent.record.trackers.non_finite_values import NonFiniteValues
 from graphcheck.agent.record.trackers.observations import Observations
+from graphcheck.agent.record.trackers.op_checks import OpChecks
 from graphcheck.agent.record.trackers.origins import Origins
 from graphcheck.agent.record.trackers.recomputation import Recomputation
 from graphcheck.agent.record.trackers.replicas import ReplicaTracker
@@ -139,8 +139,8 @@ class _Recorder:
 
         vitals = VitalSigns(context, sink, tensors, optimizers)
 
-        look = CloseLook(context, sink, tensors, optimizers, names)
-        life = ModelLifeHooks(context, sink, look)
+        op_checks = OpChecks(context, sink, tensors, optimizers, names)
+        life = ModelLifeHooks(context, sink, op_checks)
 
         mode = self._mode = FunctionMode(
             context,
@@ -165,7 +165,7 @@ class _Recorder:
             tape,
             masks,
             masked_weights,
-            look,
+            op_checks,
         )
         rerun.recorder_mode = mode
         own_hooks = SavedTensorHooks(context, saves)
@@ -196,7 +196,7 @@ class _Recorder:
                 function_checks,
                 model_checks,
                 masks,
-                look,
+                op_checks,
                 foreign,
             ),
             OptimizerHooks(

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple, TypeAlias
 
+from graphcheck.base.errors import tells_of_no_memory
 from graphcheck.base.events.backwards import Backward
 from graphcheck.base.events.functions import CustomFunction
 from graphcheck.base.events.parameters import Leaf, Leaves
 from graphcheck.base.events.places import Site
 from graphcheck.base.events.steps import ScalerCall
-
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED")
 
 
 @dataclass(frozen=True)
@@ -165,7 +164,7 @@ class FailedBackward:
 
     @property
     def is_out_of_memory(self) -> bool:
-        return "MemoryError" in self.kind or any(words in self.message for words in _OUT_OF_MEMORY)
+        return tells_of_no_memory(f"{self.kind}: {self.message}")
 
 
 TorchError: TypeAlias = (

@@ -199,4 +199,4 @@ def out_of_place(site: Site, op: str) -> str | None:
             words = f"set inplace=False for this {op}"
         case _:
             return None
-    return f"in {files.shown_path(span.file).rpartition('site-packages/')[2]}, {words}" if site.library else words
+    return f"in {files.shown_path(span.file).rpartition('-packages/')[2]}, {words}" if site.library else words

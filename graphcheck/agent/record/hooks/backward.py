@@ -20,7 +20,6 @@ from graphcheck.agent.record.state.sink import Sink
 from graphcheck.agent.record.state.tensors import TensorTable
 from graphcheck.agent.record.trackers.backwards import Backwards
 from graphcheck.agent.record.trackers.batches import Batches
-from graphcheck.agent.record.trackers.close_look import CloseLook
 from graphcheck.agent.record.trackers.ddp_reductions import Reductions
 from graphcheck.agent.record.trackers.dependencies import Dependencies
 from graphcheck.agent.record.trackers.foreign_optimizers import ForeignOptimizers
@@ -32,6 +31,7 @@ from graphcheck.agent.record.trackers.graph_copy import GraphCopier
 from graphcheck.agent.record.trackers.graph_reuse import GraphReuse
 from graphcheck.agent.record.trackers.model_checks import ModelChecks
 from graphcheck.agent.record.trackers.non_finite import NonFiniteTracer, origins_at_singular_nodes
+from graphcheck.agent.record.trackers.op_checks import OpChecks
 from graphcheck.agent.record.trackers.second_order import SecondOrderTagger
 from graphcheck.agent.record.trackers.stale_reads import StaleReads
 from graphcheck.agent.record.trackers.step_effects import StepEffects
@@ -69,7 +69,7 @@ class BackwardHook:
     _function_checks: FunctionChecks
     _model_checks: ModelChecks
     _masks: GradientMasks
-    _look: CloseLook
+    _op_checks: OpChecks
     _foreign: ForeignOptimizers
 
     def __post_init__(self) -> None:
@@ -152,7 +152,7 @@ class BackwardHook:
         if run is None:
             self._gradients.look_before_backward(loss.upstream)
             backward = self._backwards.describe(outputs, roots, loss, wanted, accumulates, retains, creates_graph)
-            self._look.backward_begins(backward, loss)
+            self._op_checks.backward_begins(backward, loss)
             self._foreign.backward_begins()
             self._sink.emit(backward)
             if accumulates:

@@ -30,7 +30,6 @@ from graphcheck.agent.record.state.op import Op
 from graphcheck.agent.record.state.sink import Rewrite, Sink
 from graphcheck.agent.record.state.tensors import TensorTable
 from graphcheck.agent.record.trackers.autocast_cache import AutocastCache
-from graphcheck.agent.record.trackers.close_look import CloseLook
 from graphcheck.agent.record.trackers.ddp_reductions import Reductions
 from graphcheck.agent.record.trackers.dependencies import Dependencies
 from graphcheck.agent.record.trackers.gradient_masks import GradientMasks
@@ -38,6 +37,7 @@ from graphcheck.agent.record.trackers.gradients import Gradients
 from graphcheck.agent.record.trackers.masked_weights import MaskedWeights
 from graphcheck.agent.record.trackers.non_finite_values import NonFiniteValues
 from graphcheck.agent.record.trackers.observations import Observations
+from graphcheck.agent.record.trackers.op_checks import OpChecks
 from graphcheck.agent.record.trackers.origins import Origins
 from graphcheck.agent.record.trackers.recomputation import Recomputation
 from graphcheck.agent.record.trackers.replicas import ReplicaTracker
@@ -98,7 +98,7 @@ class FunctionMode(TorchFunctionMode):
     _tape: Tape
     _masks: GradientMasks
     _masked_weights: MaskedWeights
-    _look: CloseLook
+    _op_checks: OpChecks
 
     def __post_init__(self) -> None:
         self.rewrite: Rewrite | None = None
@@ -249,13 +249,13 @@ class FunctionMode(TorchFunctionMode):
                 if op.clock < self._context.reads_until:
                     self._non_finite_values.made(op, outputs, inputs, args, kwargs)
                 elif function.may_make_nan and self._context.locates_non_finite:
-                    self._non_finite_values.made_by_suspect(op, outputs, inputs, args, kwargs)
+                    self._non_finite_values.made_by_risky_op(op, outputs, inputs, args, kwargs)
                 if kwargs and kwargs.get("requires_grad") and outputs:
                     self._tensors.of_leaf(outputs[0]).made_at = stacks.capture()
                 if thread.segments or thread.changed_inputs:
                     self._recomputation.made(outputs, inputs)
-                if self._look.is_on or function.has_mode:
-                    self._look.saw(function, op, args, kwargs, inputs, outputs)
+                if self._op_checks.is_on or function.has_mode:
+                    self._op_checks.saw(function, op, args, kwargs, inputs, outputs)
                 if op.uses & self._autocast_cache.suspects:
                     self._autocast_cache.check(op, outputs)
         except Exception as error:

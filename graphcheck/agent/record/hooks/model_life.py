@@ -15,7 +15,7 @@ from graphcheck.agent.record.readers import constructors, stacks
 from graphcheck.agent.record.state.context import Context
 from graphcheck.agent.record.state.sink import Sink
 from graphcheck.agent.record.trackers import activations
-from graphcheck.agent.record.trackers.close_look import CloseLook
+from graphcheck.agent.record.trackers.op_checks import OpChecks
 from graphcheck.agent.torch_api import internals
 from graphcheck.base import patching
 
@@ -40,11 +40,11 @@ def _note_line(module: torch.nn.Module) -> None:
 
 @dataclass(eq=False)
 class ModelLifeHooks:
-    """Wraps public functions of PyTorch, and tells the trackers of `CloseLook`."""
+    """Wraps public functions of PyTorch, and tells the trackers of `OpChecks`."""
 
     _context: Context
     _sink: Sink
-    _look: CloseLook
+    _op_checks: OpChecks
 
     def install(self, undo: ExitStack) -> None:
         for name in activations.LAYERS:
@@ -68,7 +68,7 @@ class ModelLifeHooks:
         def note(layer: torch.nn.Module) -> None:
             if self._is_watching():
                 with self._sink.guard():
-                    self._look.activations.built(layer)
+                    self._op_checks.activations.built(layer)
 
         # Dynamo traces this for a layer that is made in a forward, and fails if the closure holds an object of ours.
         @wraps(kind.__init__)
@@ -85,13 +85,13 @@ class ModelLifeHooks:
     def setting_mode(self, module: object, training: bool) -> None:
         if isinstance(module, torch.nn.Module) and vars(module).get("training") is not training and self._is_watching():
             with self._sink.guard():
-                self._look.modes.switching(module, training)
+                self._op_checks.modes.switching(module, training)
 
     def parameter_set(self, parameter: torch.Tensor) -> None:
         if self._is_watching():
             with self._sink.guard():
-                self._look.loads.parameter_set(parameter)
-                self._look.is_on |= bool(self._look.loads.untrained)
+                self._op_checks.loads.parameter_set(parameter)
+                self._op_checks.is_on |= bool(self._op_checks.loads.untrained)
 
     def _load_state(self, load: Callable[..., Any], module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         result = load(module, *args, **kwargs)
@@ -100,26 +100,26 @@ class ModelLifeHooks:
             with self._sink.guard():
                 assigns = bool(args[2] if args[2:] else kwargs.get("assign"))
                 missing, unused = set(result.missing_keys), set(result.unexpected_keys)
-                self._look.loads.loaded(module, given, missing, unused, assigns=assigns)
-                self._look.is_on |= bool(self._look.loads.untrained)
+                self._op_checks.loads.loaded(module, given, missing, unused, assigns=assigns)
+                self._op_checks.is_on |= bool(self._op_checks.loads.untrained)
         return result
 
     def _take_state(self, take: Callable[..., Any], module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not kwargs.get("prefix") and self._is_watching():  # a child is asked with its name as the prefix
             with self._sink.guard():
-                self._look.saves.state_taken()
+                self._op_checks.saves.state_taken()
         return take(module, *args, **kwargs)
 
     def _load(self, load: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         content = load(*args, **kwargs)
         if self._is_watching():
             with self._sink.guard():
-                self._look.loads.file_read(content)
+                self._op_checks.loads.file_read(content)
         return content
 
     def _save(self, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = save(*args, **kwargs)
         if self._is_watching():
             with self._sink.guard():
-                self._look.saves.saving(args[0] if args else kwargs.get("obj"))
+                self._op_checks.saves.saving(args[0] if args else kwargs.get("obj"))
         return result

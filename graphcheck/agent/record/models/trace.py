@@ -208,7 +208,7 @@ class Layouts:
             self._by_class.setdefault((type(layer), batch_first), set()).add(stack)
 
     def describe(self, op: TracedOp) -> ModelOp:
-        site = stacks.resolve(op.stack) or stacks.UNKNOWN
+        site = stacks.site_of(op.stack)
         shape = op.operands[0].shape if op.operands else ()
         described = ModelOp(op.name, site, shape, op.results[0].shape, type(op.layer).__name__ if op.layer else None)
         layer = op.innermost

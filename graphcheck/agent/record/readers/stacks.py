@@ -198,7 +198,11 @@ def outside(codes: Container[object], stack: Stack) -> Stack:
 
 
 def here() -> Site:
-    return resolve(capture()) or UNKNOWN
+    return site_of(capture())
+
+
+def site_of(stack: Stack | None) -> Site:
+    return resolve(stack) or UNKNOWN
 
 
 @lru_cache(maxsize=8192)

@@ -166,6 +166,10 @@ def is_readable(tensor: torch.Tensor) -> bool:
 
 
 def is_non_finite(tensor: torch.Tensor) -> bool:
+    is_number = type(tensor) is torch.Tensor and not tensor.is_nested and not tensor.ndim and tensor.is_cpu
+    if is_number and not unknown.STORAGES and _is_ordinary(tensor):  # as each loss is; a norm costs far more
+        with internals.without_torch_dispatch():
+            return not math.isfinite(tensor.item())
     return math.isnan(magnitudes([tensor])[0])
 
 

@@ -71,7 +71,7 @@ class Save:
         return self.saved_via == "saved" and self.tensor is not None and version_of(self.tensor) != self.version
 
     def unseen_write(self, clock: int) -> Write:
-        return Write(stacks.resolve(self.op.stack) or stacks.UNKNOWN, clock, "", seen=False)
+        return Write(stacks.site_of(self.op.stack), clock, "", seen=False)
 
     def silent_writer(self) -> Write | None:
         return self.value_writer or self.sharer or (self.group.suspect(self) if self.group else None)

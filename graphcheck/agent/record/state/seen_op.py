@@ -38,7 +38,7 @@ class SeenOp(NamedTuple):
 
     @property
     def site(self) -> Site:
-        return stacks.resolve(self.stack) or stacks.UNKNOWN
+        return stacks.site_of(self.stack)
 
 
 def when_trained(context: Context, sink: Sink, result: torch.Tensor, then: Callable[[Any], None]) -> None:

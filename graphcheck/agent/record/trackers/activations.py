@@ -75,7 +75,7 @@ class Activations:
 
     def describe(self, activation: Activation) -> LastActivation:
         is_removable = activation.uses == 1 and len(self._layers_before[activation.place]) == 1
-        called = stacks.resolve(activation.called) or stacks.UNKNOWN
+        called = stacks.site_of(activation.called)
         return LastActivation(activation.name, called, stacks.resolve(activation.built), is_removable)
 
 

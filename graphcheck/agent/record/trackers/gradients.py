@@ -218,7 +218,7 @@ class Gradients:
             for (action, stack, in_step), mask in pending.items()
         ]
         for stack, mask in handed_on.items():
-            events.append(GradientHandedOn(stacks.resolve(stack) or stacks.UNKNOWN, leaves(mask)))
+            events.append(GradientHandedOn(stacks.site_of(stack), leaves(mask)))
         return events
 
     def clearing(self, mask: Mask, stack: Stack) -> None:

@@ -130,7 +130,7 @@ class GraphGrowth:
                 # Prefer a running total or a state, whose line recurs in its own graph, to what is computed from one.
                 accumulates = any(other is not op and other.stack == op.stack for other in olds)
                 order = op.clock >= old, not accumulates, id(tensor) not in names, op.clock
-                candidates.append((order, names.get(id(tensor)), stacks.resolve(op.stack) or stacks.UNKNOWN))
+                candidates.append((order, names.get(id(tensor)), stacks.site_of(op.stack)))
         if not candidates:
             return None
         _, name, site = min(candidates, key=lambda candidate: candidate[0])

@@ -93,7 +93,7 @@ class LoadedWeights:
         if filled:
             self._used_keys.add(hash(keys))
         self._make_up_for_earlier_loads(filled, keys)
-        site = stacks.resolve(stack) or stacks.UNKNOWN
+        site = stacks.site_of(stack)
         matrices = filled & union(bits[name] for name in named if named[name].ndim > 1)
         is_allocation = assigns and not self._in_file  # of a model that was built on the meta device
         if matrices and self._loads[stack] <= _LOADS_READ and not is_allocation:
@@ -168,7 +168,7 @@ class LoadedWeights:
             if lost & used:
                 stack = max(load.overwritten, key=lambda each: load.overwritten[each].bit_count())
                 evidence = Reinitialised(
-                    site=stacks.resolve(stack) or stacks.UNKNOWN,
+                    site=stacks.site_of(stack),
                     loaded_at=load.site,
                     leaves=self._tensors.leaves(lost),
                     loaded=len(self._tensors.each(load.matrices)),

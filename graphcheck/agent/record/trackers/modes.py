@@ -177,7 +177,7 @@ class Modes:
             switch.is_reported = True
             left = [module for module in switch.layers if not is_training(module)]
             evidence = LeftInEval(
-                site=stacks.resolve(switch.stack) or stacks.UNKNOWN,
+                site=stacks.site_of(switch.stack),
                 layers=tuple(sorted({type(module).__name__ for module in left})),
                 forward=forward,
                 backward=run.backward.site,

@@ -56,7 +56,7 @@ class NonFiniteValues:
             if found or self._known(tensor):
                 self._tensors.of(tensor).non_finite = found
 
-    def made_by_suspect(
+    def made_by_risky_op(
         self, op: Op, outputs: list[torch.Tensor], inputs: list[torch.Tensor], args: Args, kwargs: Kwargs
     ) -> None:
         if not outputs or _is_regular(op, args):

@@ -90,7 +90,7 @@ class SavedWeights:
         trained = self._trained()
         if not trained or (self._saves[stack] > _SAVES_READ and not self._reported):
             return
-        site = stacks.resolve(stack) or stacks.UNKNOWN
+        site = stacks.site_of(stack)
         self._sink.emit(Saved(site=site))
         content = _Content()
         content.add(value)

@@ -62,5 +62,5 @@ class SharedMemory:
     def _guard(self, save: Save, how: str, stack: Stack | None) -> None:
         if not save.is_unneeded and save.sharer is None:
             save.before = save.before or save.fingerprint()
-            site = stacks.resolve(stack) or stacks.UNKNOWN
+            site = stacks.site_of(stack)
             save.sharer = Write(site, self._context.clock, how, seen=False)

@@ -39,7 +39,7 @@ class StaleReads:
             saved_via=save.saved_via,
             raises=stale.raises,
             write=stale.write,
-            saved_at=stacks.resolve(save.op.stack) or stacks.UNKNOWN,
+            saved_at=stacks.site_of(save.op.stack),
             saved_clock=save.op.clock,
             saved_version=save.version,
             version=stale.version,

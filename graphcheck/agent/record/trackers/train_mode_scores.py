@@ -108,7 +108,7 @@ class TrainModeScores:
             return
         undone = None
         if forwards.undone:
-            evaluation, training = (stacks.resolve(stack) or stacks.UNKNOWN for stack in forwards.undone)
+            evaluation, training = (stacks.site_of(stack) for stack in forwards.undone)
             undone = evaluation, training
         forwards.emitted = ScoredInTrainMode(
             site=forwards.site, layer=forwards.layer, scored=forwards.scored, undone=undone

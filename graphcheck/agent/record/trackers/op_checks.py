@@ -24,14 +24,14 @@ from graphcheck.agent.record.trackers.target_counts import TargetCounts
 from graphcheck.agent.record.trackers.train_mode_scores import TrainModeScores
 from graphcheck.base.events import Backward
 
-# After a new kind of loss, the look lasts until that kind has come back and some steps were taken.
+# After a new kind of loss, the checks last until that kind has come back and some steps were taken.
 _RETURNS = 2
 _STEPS = 4
 _MOST_BACKWARDS = 256
 _MOST_KINDS = 16
 
 
-class CloseLook:
+class OpChecks:
     """The function mode calls `saw` for the ops that have a mode, and for all others while `is_on`.
 
     That is in the first steps of each kind of loss, between a load and the next backward, and after a forward in train

@@ -16,7 +16,7 @@ BUDGET = 12_000
 _SILENT_SECONDS = 20
 
 
-class RunningOn:
+class ExtraSteps:
     """Takes over when the budget of steps is spent, and ends the run at the same point of a later iteration."""
 
     def __init__(self, analysis: Analysis, last: Event, stop: Callable[[], None]) -> None:
@@ -33,7 +33,7 @@ class RunningOn:
         return (event.optimizer.name if isinstance(event, Step) else None) == self._last_optimizer
 
     @property
-    def is_overdrawn(self) -> bool:
+    def is_far_over_budget(self) -> bool:
         """Something else than the training has begun, as a validation or a larger model."""
         return self._analysis.vitals.work > 2 * BUDGET
 
