@@ -66,7 +66,7 @@ class MaskWithdrawn:
     leaf: Leaf | None
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Step:
     """An optimizer has stepped."""
 

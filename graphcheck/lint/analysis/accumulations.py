@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from graphcheck.base.events import Backward, Event, GradientAccess, Leaves, Site, Step, TargetCount
+from graphcheck.base.events import Backward, GradientAccess, Leaves, Site, Step, TargetCount
 
 _LEAST_RATIO = 3
 _LEAST_DEVIATIONS = 4  # of a count that varies by chance, as that of masked tokens does
@@ -52,7 +52,7 @@ class Accumulations:
         self._running: Backward | None = None
         self._has_stepped: set[Site] = set()
 
-    def observe(self, event: Event) -> None:
+    def observe(self, event: Backward | TargetCount | Step | GradientAccess) -> None:
         if type(event) is Backward:
             self._running = event
             if event.accumulates and (event.divisor > 1 or (self._open and event.site in self._open)):

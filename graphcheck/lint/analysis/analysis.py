@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
+from typing import Any, get_type_hints
 
 from graphcheck.base.events import Event
 from graphcheck.lint.analysis.accumulations import Accumulations
@@ -58,12 +60,24 @@ class Analysis:
         self.observed = ObservedOps()
         self.evidence = GatheredEvidence()
         self.accumulations = Accumulations()
-        self._listeners = [part.observe for part in vars(self).values()]
+        self._parts = list(vars(self).values())
+        self._observers: dict[type, list[Callable[[Event], None]]] = {}
         self.pending_steps = PendingSteps(self.history, loaded_files)
 
     def observe(self, event: Event) -> None:
-        for observe in self._listeners:
+        """A part is given only the kinds of event that its `observe` is annotated with."""
+        kind = type(event)
+        if kind not in self._observers:
+            self._observers[kind] = [
+                part.observe for part in self._parts if issubclass(kind, _wanted_by(type(part).observe))
+            ]
+        for observe in self._observers[kind]:
             observe(event)
 
     def flow(self) -> GradientFlow:
         return self.flows.flow(self.grad_history, self.losses, self.measured_terms)
+
+
+@cache
+def _wanted_by(observe: Callable[..., None]) -> Any:
+    return get_type_hints(observe)["event"]

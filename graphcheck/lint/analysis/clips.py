@@ -7,7 +7,6 @@ from typing import NamedTuple
 from graphcheck.base.events import (
     Backward,
     Clip,
-    Event,
     GradAccumulated,
     GradientAccess,
     Jump,
@@ -48,7 +47,7 @@ class Clips:
         self._after_step: set[Site] = set()
         self._last_call: Backward | Step | None = None
 
-    def observe(self, event: Event) -> None:
+    def observe(self, event: Backward | Clip | GradAccumulated | GradientAccess | Step | Jump) -> None:
         if isinstance(event, (Backward, Step)):
             self._last_call = event
         if isinstance(event, Clip) and event.bound < _NO_BOUND:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TypeVar
 
-from graphcheck.base.events import Event, Evidence, Withdrawn
+from graphcheck.base.events import Evidence, Withdrawn
 
 _Kind = TypeVar("_Kind", bound=Evidence)
 
@@ -15,10 +15,10 @@ class GatheredEvidence:
     def __init__(self) -> None:
         self._standing: dict[object, Evidence] = {}
 
-    def observe(self, event: Event) -> None:
+    def observe(self, event: Evidence | Withdrawn) -> None:
         if isinstance(event, Evidence):
             self._standing.setdefault(event.key, event)
-        elif type(event) is Withdrawn:
+        else:
             self._standing.pop(event.evidence.key, None)
 
     def of(self, kind: type[_Kind]) -> list[_Kind]:

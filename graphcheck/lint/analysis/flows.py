@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from graphcheck.base.events import Backward, Event, Leaves, Optimizer, ParameterInfo, ParameterList, Site
+from graphcheck.base.events import Backward, Leaves, Optimizer, ParameterInfo, ParameterList, Site
 from graphcheck.lint.analysis.grad_history import GradHistory
 from graphcheck.lint.analysis.losses import Losses
 from graphcheck.lint.analysis.measured_terms import MeasuredTerm, MeasuredTerms
@@ -49,15 +49,14 @@ class GradientFlows:
     def __init__(self) -> None:
         self._members: dict[str, ParameterInfo] = {}
 
-    def observe(self, event: Event) -> None:
-        if isinstance(event, ParameterList):
-            # A GAN freezes each network in turn, which makes neither a frozen one.
-            members = {}
-            for member in event.members:
-                known = self._members.get(member.name)
-                if known is None or not known.is_trainable:
-                    members[member.name] = member
-            self._members.update(members)
+    def observe(self, event: ParameterList) -> None:
+        # A GAN freezes each network in turn, which makes neither a frozen one.
+        members = {}
+        for member in event.members:
+            known = self._members.get(member.name)
+            if known is None or not known.is_trainable:
+                members[member.name] = member
+        self._members.update(members)
 
     def flow(self, grad_history: GradHistory, losses: Losses, measured: MeasuredTerms) -> GradientFlow:
         applications: list[Application] = []

@@ -67,7 +67,7 @@ class History:
             case Clip() | ScalerCall(method="unscale_" | "update") if self._is_new((event.site, type(event))):
                 self.between.append((self._clock, event))
             case Backward():
-                self.frames.update(event.site.frames)
+                self._count_frames(event.site)
                 self._add(event, event.site)
             case BackwardEnd(backward, completed, _, stale_reads, _, graph):
                 self.backwards += completed or bool(stale_reads)
@@ -78,11 +78,11 @@ class History:
                 if graph and (known is None or (graph.shows_fault and not known[1].shows_fault)):
                     self.graphs[backward.site] = backward, graph
             case Step(skipped=False):
-                self.frames.update(event.site.frames)
+                self._count_frames(event.site)
                 self.steps[event.optimizer.name] += 1
                 self._add(event, (event.site, event.optimizer.name))
             case Step() | InnerCall():
-                self.frames.update(event.site.frames)
+                self._count_frames(event.site)
             case ScalerCall(method="step"):  # the line has run, also if the scaler skips the step
                 self.frames.update(frame for frame in event.site.frames if frame not in self.frames)
             case Jump():  # the timeline should have whole iterations of what follows
@@ -130,6 +130,10 @@ class History:
         behind = [o for o in self.optimizers if not o.auxiliary and self.steps[o.name] < steps]
         templates = {o.created for o in behind if not o.alive and not self.steps[o.name]} - {None}
         return [o for o in behind if o.alive and o.created not in templates]
+
+    def _count_frames(self, site: Site) -> None:
+        for frame in site.frames:
+            self.frames[frame] += 1
 
     def _add(self, call: Call, kind: object) -> None:
         self.recent.append(call)

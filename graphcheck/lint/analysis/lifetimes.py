@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from graphcheck.base.events import Backward, BackwardEnd, Event, FreedGraph, GraphKeeper, GrowthCount, Site, Step
+from graphcheck.base.events import Backward, BackwardEnd, FreedGraph, GraphKeeper, GrowthCount, Site, Step
 
 
 class Lifetimes:
@@ -23,7 +23,7 @@ class Lifetimes:
         self._step_count: Counter[str] = Counter()
         self._steps: dict[str, Step] = {}
 
-    def observe(self, event: Event) -> None:
+    def observe(self, event: Backward | BackwardEnd | Step | FreedGraph | GrowthCount) -> None:
         match event:
             case Backward():
                 self.gradients_in_losses.update(cut.site for cut in event.cuts if cut.kind == "grad")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import NamedTuple
 
-from graphcheck.base.events import Backward, Distance, Event, Leaf, Leaves, Site
+from graphcheck.base.events import Backward, Distance, Leaf, Leaves, Site
 
 
 class LastTwoCalls(NamedTuple):
@@ -25,8 +25,8 @@ class Losses:
         self.sums: dict[tuple[Site, Site | None], LastTwoCalls] = {}  # by the backward and the sum; None for any
         self.calls: Counter[Site] = Counter()
 
-    def observe(self, event: Event) -> None:
-        if isinstance(event, Backward) and event.accumulates and event.loss:
+    def observe(self, event: Backward) -> None:
+        if event.accumulates and event.loss:
             self.calls[event.site] += 1
             for added_at in {None, *(term.added_at for term in event.loss.terms)}:
                 known = self.sums.get((event.site, added_at))

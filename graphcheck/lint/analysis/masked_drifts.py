@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from graphcheck.base.events import Event, Leaf, MaskedDrift, MaskWithdrawn, Site, Step
+from graphcheck.base.events import Leaf, MaskedDrift, MaskWithdrawn, Site, Step
 
 _STEPS = 2
 
@@ -19,7 +19,7 @@ class MaskedDrifts:
         self._withdrawn: set[tuple[Site, Leaf | None]] = set()
         self._before_step: list[MaskedDrift] = []
 
-    def observe(self, event: Event) -> None:
+    def observe(self, event: MaskedDrift | MaskWithdrawn | Step) -> None:
         match event:
             case MaskedDrift():
                 self._before_step.append(event)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from graphcheck.base.events import Backward, Event, Leaf, Leaves, LostGradient, Site, TermId, TermsMeasured
+from graphcheck.base.events import Backward, Leaf, Leaves, LostGradient, Site, TermId, TermsMeasured
 
 
 class MeasuredTerm(NamedTuple):
@@ -26,9 +26,7 @@ class MeasuredTerms:
         self.terms: dict[tuple[Site, TermId], MeasuredTerm] = {}
         self.obstacles: dict[Site, str] = {}
 
-    def observe(self, event: Event) -> None:
-        if not isinstance(event, TermsMeasured):
-            return
+    def observe(self, event: TermsMeasured) -> None:
         site = event.backward.site
         if event.obstacle:
             self.obstacles[site] = event.obstacle

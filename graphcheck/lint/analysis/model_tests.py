@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
-from graphcheck.base.events import Event, Leaves, ModelTest, ModelTested
+from graphcheck.base.events import Leaves, ModelTest, ModelTested
 
 _Fact = TypeVar("_Fact")
 
@@ -40,9 +40,7 @@ class ModelTests:
     def __init__(self) -> None:
         self._tests: list[ModelTested] = []
 
-    def observe(self, event: Event) -> None:
-        if type(event) is not ModelTested:
-            return
+    def observe(self, event: ModelTested) -> None:
         kept = []
         for earlier in self._tests:
             rest = earlier.parameters - event.parameters

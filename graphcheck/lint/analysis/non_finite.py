@@ -8,7 +8,6 @@ from weakref import WeakSet
 from graphcheck.base.events import (
     Backward,
     BackwardEnd,
-    Event,
     GradAccumulated,
     GradientAccess,
     Leaf,
@@ -93,7 +92,7 @@ class NonFiniteSpread:
         leaves = frozenset(last.origins) or last.backward.reaches
         return NonFiniteGradient(last.backward, leaves, next(iter(last.origins.values()), None), None)
 
-    def observe(self, event: Event) -> None:
+    def observe(self, event: NewOptimizer | Backward | GradAccumulated | BackwardEnd | GradientAccess | Step) -> None:
         match event:
             case NewOptimizer(optimizer):
                 self._optimizers.add(optimizer)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from graphcheck.base.events import Event, Observed, Site
+from graphcheck.base.events import Observed, Site
 from graphcheck.lint.analysis.counting import Counted, count
 
 
@@ -12,11 +12,10 @@ class ObservedOps:
     def __init__(self) -> None:
         self._seen: dict[str, dict[object, Counted[Observed]]] = {}
 
-    def observe(self, event: Event) -> None:
-        if type(event) is Observed:
-            # Two networks may share one loss function, and the facts then differ in the lines that they name.
-            named = tuple(value for value in event.facts.values() if isinstance(value, Site))
-            count(self._seen.setdefault(event.observer, {}), (event.op, event.site, *named), event)
+    def observe(self, event: Observed) -> None:
+        # Two networks may share one loss function, and the facts then differ in the lines that they name.
+        named = tuple(value for value in event.facts.values() if isinstance(value, Site))
+        count(self._seen.setdefault(event.observer, {}), (event.op, event.site, *named), event)
 
     def of(self, observer: str) -> list[Counted[Observed]]:
         """`observer` is the name of its file, such as "double_activation"."""

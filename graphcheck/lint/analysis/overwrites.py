@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from graphcheck.base.events import Backward, BackwardEnd, Event, Leaves, SavedVia, Site, StaleRead, Step, Write, all_of
+from graphcheck.base.events import Backward, BackwardEnd, Leaves, SavedVia, Site, StaleRead, Step, Write, all_of
 from graphcheck.lint.analysis.history import Call, History
 
 _MAX_READS = 4096
@@ -43,9 +43,7 @@ class Overwrites:
         self._seen: set[object] = set()
         self._last_run: dict[Site, int] = {}
 
-    def observe(self, event: Event) -> None:
-        if not isinstance(event, BackwardEnd):
-            return
+    def observe(self, event: BackwardEnd) -> None:
         backward = event.backward
         hurt = {}
         for read in event.stale_reads:

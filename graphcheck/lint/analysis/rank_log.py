@@ -11,7 +11,6 @@ from graphcheck.base.events import (
     Batch,
     Change,
     Digest,
-    Event,
     Exchange,
     GatherGradient,
     Group,
@@ -91,7 +90,9 @@ class RankLog:
     gathers: list[GatherGradient] = field(default_factory=list)
     samples: list[WeightSample] = field(default_factory=list)
 
-    def observe(self, event: Event) -> None:
+    def observe(
+        self, event: RoundBegun | ReplicasChanged | Jump | GatherGradient | Batch | RateStep | Exchange
+    ) -> None:
         match event:
             case RoundBegun(values, is_start):
                 for replica, (weight, gradient) in values.items():

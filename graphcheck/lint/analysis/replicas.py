@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from graphcheck.base.events import (
     AllReduce,
-    Event,
     Exchange,
     GradientAccess,
     Leaf,
@@ -39,7 +38,7 @@ class Replicas:
         self.collective_lines: set[Span] = set()
         self._local: dict[Leaf, AllReduce] = {}
 
-    def observe(self, event: Event) -> None:
+    def observe(self, event: AllReduce | RepeatedOrder | Exchange | ManualSync | GradientAccess | Step) -> None:
         match event:
             case AllReduce("averaged", _, leaves):
                 self.ever_averaged |= leaves

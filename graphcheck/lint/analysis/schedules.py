@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from graphcheck.base.events import Event, NewOptimizer, Optimizer, Schedule, ScheduleStep, Site, Step
+from graphcheck.base.events import NewOptimizer, Optimizer, Schedule, ScheduleStep, Site, Step
 
 _MOST_SCHEDULES = 256
 
@@ -66,7 +66,7 @@ class Schedules:
     def __init__(self) -> None:
         self.progress: dict[Schedule, ScheduleProgress] = {}
 
-    def observe(self, event: Event) -> None:
+    def observe(self, event: ScheduleStep | NewOptimizer | Step) -> None:
         match event:
             case ScheduleStep(schedule, _, position):
                 if schedule not in self.progress and len(self.progress) >= _MOST_SCHEDULES:

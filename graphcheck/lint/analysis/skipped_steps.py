@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from graphcheck.base.events import Backward, Event, GradAccumulated, GradientAccess, Optimizer, ScalerCall, Step
+from graphcheck.base.events import Backward, GradAccumulated, GradientAccess, Optimizer, ScalerCall, Step
 
 
 @dataclass
@@ -24,7 +24,7 @@ class SkippedSteps:
         self.by_optimizer: dict[Optimizer, Skips] = {}
         self.stuck: dict[Optimizer, tuple[ScalerCall, Backward, int]] = {}  # on an overflow that is never cleared
 
-    def observe(self, event: Event) -> None:
+    def observe(self, event: ScalerCall | GradAccumulated | GradientAccess | Step) -> None:
         match event:
             case ScalerCall("step", optimizer=Optimizer() as optimizer) if event.scaler.is_on:
                 skips = self.by_optimizer.setdefault(optimizer, Skips(event))

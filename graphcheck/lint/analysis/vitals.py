@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 
 from graphcheck.base.events import (
     Activity,
-    Event,
     LossValues,
     NewOptimizer,
     Reference,
@@ -44,7 +43,7 @@ class VitalsRecord:
         self._sizes: UpdateSizes | None = None
         self._has_optimizer = False
 
-    def observe(self, event: Event) -> None:
+    def observe(self, event: LossValues | UpdateSizes | WorkDone | NewOptimizer | Step) -> None:
         match event:
             case LossValues(backward):
                 waiting = self._waiting.setdefault(backward.site, [])

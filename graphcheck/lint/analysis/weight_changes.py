@@ -9,7 +9,6 @@ from graphcheck.base.events import (
     NEGLIGIBLE,
     Backward,
     BackwardEnd,
-    Event,
     GradAccumulated,
     GradientAccess,
     Leaf,
@@ -43,7 +42,7 @@ class WeightChanges:
         self._reached: dict[Site, frozenset[Leaf]] = {}
         self._new: dict[Site, frozenset[Leaf]] = {}
 
-    def observe(self, event: Event) -> None:
+    def observe(self, event: BackwardEnd | GradAccumulated | GradientAccess | Step) -> None:
         match event:
             case BackwardEnd(backward, lost=lost) if lost:
                 self._lost = backward, lost

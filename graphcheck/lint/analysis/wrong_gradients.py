@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from graphcheck.base.events import CustomFunction, Event, GradAccumulated, Leaf, Leaves, Site, WrongGradient
+from graphcheck.base.events import CustomFunction, GradAccumulated, Leaf, Leaves, Site, WrongGradient
 
 
 class WrongGradients:
@@ -12,10 +12,10 @@ class WrongGradients:
         self.by_function: dict[CustomFunction, list[WrongGradient]] = {}
         self._filled: dict[Site, set[Leaf]] = {}  # by backward call
 
-    def observe(self, event: Event) -> None:
+    def observe(self, event: WrongGradient | GradAccumulated) -> None:
         if isinstance(event, WrongGradient):
             self.by_function.setdefault(event.function, []).append(event)
-        elif isinstance(event, GradAccumulated):
+        else:
             filled = self._filled.setdefault(event.backward.site, set())
             filled.update(leaf for leaf in event.leaves if leaf.is_parameter and leaf.name)
 

@@ -93,7 +93,7 @@ class SavedTensorIndex:
 
     def any_alive(self) -> bool:
         self._sort()
-        if any(self._sorted()):
+        if (self._by_storage or self._groups) and any(self._sorted()):
             return True
         self._by_storage.clear()
         self._groups.clear()
