@@ -220,7 +220,7 @@ class FunctionMode(TorchFunctionMode):
             thread.call = outer
         try:
             with without_torch_function():
-                outputs = tensors_in((result,))
+                outputs = [result] if type(result) is torch.Tensor else tensors_in((result,))
                 if writing:
                     self._writes.end(writing)
                 if targets:

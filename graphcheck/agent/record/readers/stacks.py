@@ -81,8 +81,9 @@ def capture() -> Stack:
     layer = None
     frame: FrameType | None = sys._getframe(1)
     while frame:
-        base = _bases.get(id(frame.f_code))
-        if base is None:
+        try:
+            base = _bases[id(frame.f_code)]
+        except KeyError:
             base = _register(frame.f_code)
         if base >= 0:
             stack.append(base + frame.f_lasti)

@@ -125,7 +125,9 @@ class GradientMasks:
             if bit & receivers:
                 self._zeroed.pop(bit, None)
         for info in self._tensors.each(receivers & self._tensors.parameters):
-            hooks = internals.hooks_of(info()) or {}
+            hooks = internals.hooks_of(info())
+            if not hooks:
+                continue
             for key, hook in list(hooks.items()):
                 site = _last_line_of(hook)
                 if site and self._is_due(site, info.bit):

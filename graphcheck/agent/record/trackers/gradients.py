@@ -134,6 +134,8 @@ class Gradients:
 
     def sweep(self, mask: Mask, *, measure: Mask) -> dict[Mask, float]:
         """Report the gradients in `mask` that were cleared unseen, and give the magnitudes of those in `measure`."""
+        if not mask:  # as before most backward calls
+            return {}
         with _lock:
             mask &= self._claims.get(threading.get_ident(), 0)
             filled = self.claimed(mask)

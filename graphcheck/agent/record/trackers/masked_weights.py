@@ -50,6 +50,8 @@ class MaskedWeights:
 
     def before_step(self, optimizer: torch.optim.Optimizer, mask: Mask) -> None:
         zeroed = self._masks.take(mask)
+        if not zeroed and not self.followed:
+            return
         for bit in dict.fromkeys([*zeroed, *self.followed]):
             for info in self._tensors.each(bit & mask):
                 parameter = info()
