@@ -2,11 +2,13 @@
 
 import argparse
 import statistics
+import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
-from benchmarks.cost import GRAPHCHECK, HERE, row, wall_seconds
+from benchmarks.cost import GRAPHCHECK, HERE, row
 
 OVERWRITE = HERE.parent / "fixtures/overwrite"
 LATE = HERE.parent / "fixtures/late"
@@ -14,23 +16,35 @@ LATE_STEP = "    opt_dec.step()\n"
 SECOND_BACKWARD = "    enc_loss.backward("
 
 
+def seconds(command, answer):
+    """A run that fails is quick, so each has to give its answer."""
+    start = time.perf_counter()
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert answer in done.stderr and "Traceback" not in done.stderr, done.stderr
+    return time.perf_counter() - start
+
+
 def measure(name, plain, commands, rounds):
-    times = [[wall_seconds(command) for command in (plain, *filter(None, commands))] for _ in range(rounds)]
-    ratios = (f"{statistics.median(each[index] / each[0] for each in times):.2f}" for index in range(1, len(times[0])))
-    row(
-        name,
-        f"{statistics.median(each[0] for each in times):.1f}",
-        *(next(ratios) if each else "" for each in commands),
-    )
+    """`commands` has `run` and perhaps `fix`, each with the words that it has to print and the goal for its ratio."""
+    times = [[seconds(plain, ""), *(seconds(words, answer) for words, answer, _ in commands)] for _ in range(rounds)]
+    cells = []
+    for index, (_, _, goal) in enumerate(commands, 1):
+        ratio = statistics.median(each[index] / each[0] for each in times)
+        cells.append(f"{ratio:.2f} (goal {goal})")
+    row(name, f"{statistics.median(each[0] for each in times):.1f}", *cells, *[""] * (2 - len(cells)))
+
+
+def run_and_fix(arguments, goals):
+    answers = {"run": "error[step-before-backward]", "fix": "repair[exact]"}
+    return [([*GRAPHCHECK, name, *arguments], answers[name], goal) for name, goal in zip(answers, goals, strict=True)]
 
 
 def tiny(rounds):
     buggy, twin = (OVERWRITE / f"vaegan_decoder_then_encoder{end}" for end in (".py", ".fixed.py"))
-    measure(
-        "a tiny VAE-GAN", [sys.executable, twin], [[*GRAPHCHECK, "run", buggy], [*GRAPHCHECK, "fix", buggy]], rounds
-    )
-    late = min(LATE.glob("*.fixed.py"))
-    measure("a tiny script with a later phase", [sys.executable, twin], [[*GRAPHCHECK, "run", late], None], rounds)
+    plain = [sys.executable, twin]  # also for the late script, whose own plain run would take all its steps
+    measure("a tiny VAE-GAN", plain, run_and_fix([buggy], (1.4, 2.5)), rounds)
+    late = [*GRAPHCHECK, "run", LATE / "autoencoder_with_late_critic.fixed.py"]
+    measure("a tiny script with a later phase", plain, [(late, "and 1 later phase", 1.8)], rounds)
 
 
 def full_size(batch):
@@ -40,7 +54,7 @@ def full_size(batch):
         buggy.write_text(
             correct.read_text().replace(LATE_STEP, "").replace(SECOND_BACKWARD, LATE_STEP + SECOND_BACKWARD)
         )
-        commands = [[*GRAPHCHECK, command, buggy, "1000", str(batch)] for command in ("run", "fix")]
+        commands = run_and_fix([buggy, "1000", str(batch)], (2.1, 4.5))
         measure("a VAE-GAN for 64 by 64 images", [sys.executable, correct, "6", str(batch)], commands, 1)
 
 

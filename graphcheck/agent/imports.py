@@ -13,6 +13,7 @@ from typing import Any
 from graphcheck.base import garbage
 
 Callback = Callable[[ModuleType], None]
+_LARGE_IMPORT = 200  # modules
 
 
 def when_imported(name: str, callback: Callback, undo: ExitStack | None = None) -> None:
@@ -68,8 +69,11 @@ class _Loader:
         if module.__spec__:
             module.__spec__.loader = self._loader
         # A large import would spend a fifth of its time in looking for garbage.
+        known = len(sys.modules)
         with garbage.paused():
             self._loader.exec_module(module)
+            if len(sys.modules) > known + _LARGE_IMPORT:
+                garbage.age_all()
         if self._finder in sys.meta_path:
             sys.meta_path.remove(self._finder)
             self._finder.callback(module)

@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from graphcheck.agent.imports import when_imported
 from graphcheck.agent.torch_api import versions
+from graphcheck.base import garbage
 from graphcheck.base.channel import Channel
 
 
@@ -22,7 +23,8 @@ def when_torch_is_imported(channel: Channel, set_up: Callable[[ModuleType], None
         try:
             versions.require_supported()
             importlib.import_module("graphcheck.agent.torch_api.internals")
-            set_up(torch)
+            with garbage.paused():  # it imports the recorder
+                set_up(torch)
         except Exception as error:
             version = str(getattr(torch, "__version__", ""))
             reason = str(error) if version in str(error) else f"cannot work with torch {version}: {error}"

@@ -16,3 +16,10 @@ def paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def age_all() -> None:
+    """Moves all objects to the oldest generation, unread. Each younger one would otherwise go through them in turn."""
+    if not gc.get_freeze_count():  # the program's own frozen objects stay so
+        gc.freeze()
+        gc.unfreeze()

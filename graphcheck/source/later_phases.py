@@ -41,8 +41,8 @@ class LaterPhases:
         return can_jump and self.has_pending_condition(steps)
 
     def are_likely(self, steps: int) -> bool:
-        """With no run to go by, as if each `step()` in the source had run."""
-        sites = (Site((self._project.span(call),)) for call in self._calls.steps)
+        """With no run to go by, as if each call in the source that may train had run."""
+        sites = (Site((self._project.span(call),)) for call in self._calls.leading)
         return self.has_later_phase(sites, steps, is_called_in_loop=False)
 
     def has_pending_condition(self, steps: int) -> bool:
