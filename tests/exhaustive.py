@@ -29,8 +29,8 @@ _NAMES = (
     # CI has the same oracles on fixed programs, and the same guards in one run.
     r"test_nine_in_ten_random_programs",
     r"test_a_background_uploader_sends_nothing_from_the_second_run",
-    # CI has one reason not to fork.
-    r"test_fork_server.py::.*\[(variable|library)",
+    # CI has one reason not to fork, and compares the script's module with that of a new process.
+    r"test_fork_server.py::(.*\[(variable|library)|test_a_spawned)",
     # CI has the same with the current IPython.
     r"test_notebook.py::.*\[colab",
 )

@@ -15,10 +15,26 @@ from types import CodeType
 from typing import Any
 
 from graphcheck.base import system
-from graphcheck.base.helper_command import RUN_SCRIPT
 from graphcheck.source import positions
 
+_RUN_SCRIPT = "__import__('graphcheck.agent.substitution', fromlist=['run_script']).run_script()"
+
 _installed: list[Substitution] = []
+
+
+def run_script() -> None:
+    """Under `python -c`, runs the first argument as `python SCRIPT` would, in the real `__main__`.
+
+    runpy would give it a module that `multiprocessing` does not know, and that is gone before `atexit`.
+    """
+    del sys.argv[0]
+    path = os.path.abspath(sys.argv[0])
+    sys.path[0] = sys.path[0] or os.path.dirname(os.path.realpath(path))  # it is empty, except under -P
+    loader = importlib.machinery.SourceFileLoader("__main__", path)
+    main = vars(sys.modules["__main__"])
+    main.update(__file__=path, __cached__=None, __loader__=loader)
+    is_substituted = _installed and _installed[0].covers(path)
+    exec(loader.get_code("__main__") if is_substituted else loader.source_to_code(loader.get_data(path), path), main)  # type: ignore[arg-type]
 
 
 def tree_to_run(path: str, text: str) -> ast.Module:
@@ -40,18 +56,21 @@ class Substitution:
             lines = io.StringIO(importlib.util.decode_source(self._contents[os.path.realpath(path)])).readlines()
             linecache.cache[path] = (0, None, lines, path)
 
+    def covers(self, path: str) -> bool:
+        return os.path.realpath(path) in self._paths
+
     def install(self) -> None:
         """It may start this process anew."""
-        if os.path.realpath(sys.argv[0]) in self._paths:
-            # The interpreter reads its main script in C, out of our reach. runpy does not.
+        if self.covers(sys.argv[0]):
+            # The interpreter reads its main script in C, out of our reach.
             interpreter = [word for word in sys.orig_argv[1 : -len(sys.argv)] if word != "--"]
-            system.become([sys.executable, *interpreter, "-c", RUN_SCRIPT, *sys.argv])
+            system.become([sys.executable, *interpreter, "-c", _RUN_SCRIPT, *sys.argv])
         _installed.append(self)
         loader = importlib.machinery.SourceFileLoader
         get_code = loader.get_code
 
         def get_our_code(loader: Any, name: str) -> CodeType | None:
-            if os.path.realpath(loader.path) not in self._paths:
+            if not self.covers(loader.path):
                 return get_code(loader, name)
             return self._compile(loader.get_data(loader.path), loader.path, "exec")
 

@@ -6,13 +6,6 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-# For `python -c`. It runs the script that is its first argument, as `python SCRIPT` would.
-RUN_SCRIPT = (
-    "import os, runpy, sys; del sys.argv[0]; script = os.path.abspath(sys.argv[0]);"
-    "sys.path[0] = sys.path[0] or os.path.dirname(os.path.realpath(script));"  # it is empty, except under -P
-    "runpy.run_path(script, run_name='__main__')"
-)
-
 
 def helper_command(module: str, *libraries: ModuleType) -> list[str]:
     """Calls the module's `main` with the words that follow, in a Python that runs none of the user's start-up code."""

@@ -74,6 +74,6 @@ def _gap_in(result: Result) -> str | None:
         return "no backward was seen"
     if result.is_unchecked or result.ending is Ending.FAIL_FAST:
         return f"the {result.subject} was not checked to its end"
-    if result.fast_forward and not result.fast_forward.is_complete:
+    if result.misses_phases:
         return "not all later phases were reached"
     return None

@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import os
 import pickle
-import signal
 import socket
 import subprocess
 import sys
@@ -20,22 +19,29 @@ from graphcheck.base import system
 from graphcheck.base.channel import Channel
 from graphcheck.base.debug import hidden_output
 from graphcheck.base.environment import REPEATABLE
-from graphcheck.base.helper_command import RUN_SCRIPT
+from graphcheck.base.events import PACKAGE_FOLDER
 from graphcheck.base.import_record import ImportRecord
 from graphcheck.runner import gpu, process_tree
 from graphcheck.runner.janitor import Janitor
 from graphcheck.runner.target import Target
 
-# The server is not confined. So neither the working directory nor PYTHONPATH may offer it a module of the user's.
-_SERVE = (
-    "import sys; sys.path[:] = filter(None, sys.path); import graphcheck.agent.fork_server as server; server.serve({});"
-)
+# It leaves `__main__` empty for the script, and loads this very graphcheck without putting its folder on the path.
+_SERVE = """
+import sys
+sys.path[:] = filter(None, sys.path)
+from importlib import util
+spec = util.spec_from_file_location("graphcheck", {package!a})
+sys.modules["graphcheck"] = util.module_from_spec(spec)
+from graphcheck.agent import fork_server
+fork_server.serve({descriptor})
+"""
+_SECONDS_FOR_AN_ANSWER = 60
 
 
 def can_serve(target: Target) -> bool:
     """Only a plain script, in the Python whose start-up code we have run ourselves. A GPU does not work in a fork."""
-    is_plain_script = target.command[:2] == (sys.executable, "--") and target.script and target.script.is_file()
-    return bool(is_plain_script) and sys.platform == "linux" and not gpu.is_present()
+    is_plain_script = target.command[:2] == (sys.executable, "--") and target.command[2].endswith(".py")
+    return is_plain_script and sys.platform == "linux" and not gpu.is_present()
 
 
 class ForkServer:
@@ -47,16 +53,18 @@ class ForkServer:
     def __init__(self, target: Target) -> None:
         self._script: ImportRecord | None = None
         self._lock = threading.Lock()
-        lifetime = ExitStack()
+        lifetime = self._lifetime = ExitStack()
         atexit.register(lifetime.close)
         janitor = lifetime.enter_context(Janitor())
         folder = str(janitor.scratch)
         environment = {**REPEATABLE, **os.environ, "PYTHONPATH": "", "TMPDIR": folder}
         environment |= {"TORCHINDUCTOR_CACHE_DIR": folder, "PYTHONDONTWRITEBYTECODE": "1"}
         self._socket, theirs = socket.socketpair()
+        self._socket.settimeout(_SECONDS_FOR_AN_ANSWER)
+        code = _SERVE.format(package=os.path.join(PACKAGE_FOLDER, "__init__.py"), descriptor=theirs.fileno())
         with theirs, hidden_output() as output:
             process = system.start_tree(
-                [sys.executable, "-c", _SERVE.format(theirs.fileno()) + RUN_SCRIPT, *target.command[2:]],
+                [sys.executable, "-c", f"exec({code!a}, {{}})", *target.command[2:]],
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -77,11 +85,12 @@ class ForkServer:
         """None if the run has to start anew."""
         with self._lock:
             try:
-                if not self._script or not self._script.allows(self._server):
+                if self._socket.fileno() < 0 or not self._script or not self._script.allows(self._server):
                     return None
                 self._socket.sendall(pickle.dumps((environment, self._script.path)))
                 return Fork(pickle.load(self._answers))
-            except (EOFError, OSError):  # the server has ended
+            except (EOFError, OSError):  # the server has ended, or hangs
+                self._lifetime.close()
                 return None
 
     @cached_property
@@ -99,7 +108,7 @@ class Fork:
 
     def poll(self) -> int | None:
         """A launcher that ends in order has told the script's status."""
-        return None if process_tree.is_running(self._process) else -signal.SIGKILL
+        return None if process_tree.is_running(self._process) else 1
 
     def wait(self) -> int | None:
         return self.poll()

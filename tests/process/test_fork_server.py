@@ -3,9 +3,13 @@
 import os
 import subprocess
 import sys
+import textwrap
+import venv
+from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 from graphcheck.runner import gpu
 from tests.support import command
@@ -15,7 +19,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux" or gpu.is_present(), rea
 START = """
 import os, sys
 print("forked:", "torch" in sys.modules)
-print("sees:", __name__, __file__, sys.argv[1:], sys.path, os.getcwd(), os.environ.get("PYTHONPATH"))
+main = sorted(globals()), sys.modules[__name__].__dict__ is globals(), __name__, __file__
+print("sees:", main, sys.argv, sys.path, os.getcwd(), os.environ.get("PYTHONPATH"))
 """
 TRAINING = """
 import torch
@@ -73,3 +78,61 @@ def test_a_file_that_hides_a_module_of_torchs_never_runs_unprotected(project):
     (forked,), _ = told(["forked: "], "run", "train.py", PYTHONPATH=os.getcwd())
     assert forked == ["False", "False"]
     assert not os.path.exists("log.txt")
+
+
+def test_the_server_leaves_out_a_project_that_is_installed_for_editing(project, tmp_path):
+    project("open('log.txt', 'w').close()", "cuda.py", prelude="")  # torch tries to import it
+    project(START + TRAINING.format(first_fault=500), prelude="")
+    venv.create(tmp_path / "venv")
+    (packages,) = (tmp_path / "venv").glob("lib/*/site-packages")
+    for installed in Path(torch.__file__).parents[1].iterdir():
+        (packages / installed.name).symlink_to(installed)
+    (packages / "project.pth").write_text(os.getcwd())
+    words = [tmp_path / "venv/bin/python", *command("run", "train.py")[1:]]
+    done = subprocess.run(words, env=os.environ | {"GRAPHCHECK_DEBUG": "1"}, capture_output=True, text=True)
+    assert "forked: True" in done.stderr and "error[inplace-overwrite]" in done.stderr, done.stderr
+    assert not os.path.exists("log.txt")
+
+
+def test_the_reference_also_patches_what_the_server_has_imported_by_name(project):
+    source = """
+        from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+        class Block(nn.Linear):
+            def forward(self, x):
+                return (super().forward(x) * scale).tanh()
+        scale = torch.ones(3)
+        net = checkpoint_wrapper(Block(3, 3))
+        opt = torch.optim.SGD(net.parameters(), 0.1)
+        for step in range(4):
+            loss = net(torch.randn(4, 3)).square().mean()
+            scale.mul_(1.5)
+            opt.zero_grad()
+            loss.backward()
+            opt.step()
+    """
+    path = project(source)
+    done = subprocess.run(command("fix", "--apply", "train.py"), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert path.read_text().index("loss.backward()") < path.read_text().index("scale.mul_(1.5)")
+
+
+def test_a_spawned_worker_can_return_a_class_of_the_scripts(project):
+    source = """
+        import torch
+        class Batch(list): pass
+        if __name__ == "__main__":
+            net = torch.nn.Linear(3, 3)
+            opt = torch.optim.SGD(net.parameters(), 0.1)
+            options = {"num_workers": 1, "collate_fn": Batch, "multiprocessing_context": "spawn"}
+            batch, = torch.utils.data.DataLoader([[1.0, 2.0, 3.0]], **options)
+            for step in range(1000):
+                hidden = net(torch.tensor(batch)).tanh()
+                if step >= 500:
+                    hidden += 1
+                opt.zero_grad()
+                hidden.square().mean().backward()
+                opt.step()
+    """
+    project(START + textwrap.dedent(source), prelude="")
+    (forked,), _ = told(["forked: "], "run", "train.py")
+    assert "True" in forked

@@ -23,7 +23,6 @@ _SET_CHILD_SUBREAPER = 36  # from linux/prctl.h
 
 def fork_confined(config: SandboxConfig, scratch: Path, writable: Sequence[Path]) -> SandboxConfig:
     """Returns only in the fork, with the guards that are in force there."""
-    _tell_parent(scratch, "launcher")
     _load_cuda_module()
     calls = dict(socket_calls.CALLS)
     judges: dict[str, seccomp.Judge] = {}
@@ -52,15 +51,15 @@ def fork_confined(config: SandboxConfig, scratch: Path, writable: Sequence[Path]
             config = config._replace(landlock=landlock.restrict(folders))
         listener = seccomp.stop_calls(calls) if can_supervise else None
         if listener is not None:
-            os.set_inheritable(
-                listener, True
-            )  # if the launcher is killed, calls then wait for the end, and do not fail
+            # If the launcher is killed, calls then wait for the end, and do not fail.
+            os.set_inheritable(listener, True)
             socket.send_fds(theirs, [b"."], [listener])
     signal.pthread_sigmask(signal.SIG_SETMASK, usual_mask)
     return config._replace(supervised=listener is not None)
 
 
 def _supervise(leader: int, listeners: list[int], judges: Mapping[str, seccomp.Judge], scratch: Path) -> NoReturn:
+    _tell_parent(scratch, "launcher")
     for listener in listeners:
         threading.Thread(target=seccomp.serve, args=(listener, judges), daemon=True).start()
     # Other processes may outlive the command, and still need our answers. So the parent gets its status by a message.
