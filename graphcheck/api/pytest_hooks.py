@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _REPORT = pytest.StashKey["LiveReport"]()
 _WATCH = pytest.StashKey[ExitStack]()  # open while the test runs
 _JUDGES_ITSELF = pytest.StashKey[bool]()
-_LOGGED = re.compile(r"\bgraphcheck: (.* (?:too few to judge|never ran).*)")
+_LOGGED = re.compile(r"\bgraphcheck: (.* (?:too few to check|never ran).*)")
 
 
 @pytest.fixture(name="graphcheck")

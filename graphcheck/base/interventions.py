@@ -134,7 +134,7 @@ class NoDdp(Intervention):
 class KeepGraphAtCut(Intervention):
     """On the line `at`, `detach()` and `item()` give the tensor itself."""
 
-    wording = "without that cut"
+    wording = "but with the graph kept on that line"
 
 
 class AllowForbiddenWrites(Intervention):

@@ -45,7 +45,9 @@ def fix(applies: bool, allow_changed: bool, pick: int, **options: Any) -> None:
     result = suggest(result, diffs=False)
     terminal.write(terminal.report(result, verbose=request.verbose), sys.stderr)
     request.write_files(result, repair={"verdict": "none", "diff": ""})
-    if result.status != 1 or result.ending is Ending.INTERRUPTED:  # a note gets no edit
+    if result.status != 1 or result.ending is Ending.INTERRUPTED:
+        if result.findings and not result.status:
+            say("no repair was looked for, as `fix` edits only for errors and warnings")
         sys.exit(result.status)
 
     repair = search(launch, result, request.wanted, say, pick)

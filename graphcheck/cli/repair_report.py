@@ -53,7 +53,7 @@ def _proof(proof: Proof, title: str) -> Iterator[Text]:
     yield from diff(edits, width)
     yield line((f"{'':{width}} |", "bold blue"))
     later = f", with {phrases.plural(proof.phases, 'later phase')}" if proof.phases else ""
-    unit = "backward call" if proof.counts_backwards else "step"
+    unit = "backward call" if proof.counts_backwards else "optimizer step"
     extent = f"in the {phrases.plural(proof.steps, unit)} compared{later}"
     references = dict.fromkeys(e.intervention.wording for e in proof.candidate.edits if e.intervention)
     as_written = " ".join(["as written", *references])

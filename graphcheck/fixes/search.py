@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 
+from graphcheck.base.events import GraphCut
 from graphcheck.fixes import plan
 from graphcheck.fixes.attempt import NO_EDIT, Attempt
 from graphcheck.fixes.crash_search import CrashSearch, crash_in
@@ -128,6 +129,8 @@ class _RepairSession:
                 outcome = verifier.verify(Candidate(self._sources, ()).then([placed]))
                 if isinstance(outcome, Proof) and not _is_gone(finding, self.diagnosis, outcome):
                     outcome = Rejection(outcome.candidate, "leaves the finding")
+                if isinstance(outcome, Proof) and (other := _next_cut(finding, self.diagnosis, outcome)):
+                    outcome = Rejection(outcome.candidate, f"is not enough: {other.message}")
                 if isinstance(outcome, Proof) and _tests_fewer_models(finding, self.diagnosis, outcome):
                     outcome = Rejection(outcome.candidate, "could not be checked: the edited model was not tested")
                 if proof := attempt.note_outcome(outcome):
@@ -151,3 +154,17 @@ def _is_gone(finding: Finding, before: Result, proof: Proof) -> bool:
     earlier = sum(each.message_key == finding.message_key for each in before.findings)
     later = sum(each.message_key == finding.message_key for each in proof.remaining)
     return later < earlier
+
+
+def _next_cut(finding: Finding, before: Result, proof: Proof) -> Finding | None:
+    """A value may lose its graph twice, as in `torch.tensor([loss.item()])`. One edit then mends nothing."""
+    known = {each.message_key for each in before.findings}
+    for other in proof.remaining:
+        is_new = other.rule == finding.rule and other.message_key not in known
+        if is_new and not _cut_off_by(finding).isdisjoint(_cut_off_by(other)):
+            return other
+    return None
+
+
+def _cut_off_by(finding: Finding) -> set[str | None]:
+    return {leaf.name for leaf in finding.subject.leaves} if isinstance(finding.subject, GraphCut) else set()

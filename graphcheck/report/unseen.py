@@ -70,7 +70,7 @@ def too_short(result: Result) -> list[str]:
     taken = phrases.plural(max(result.steps.values()), "step")
     needed = max(rules.rule_named(name).needs_steps for name in result.unjudged)
     names = phrases.listed(result.unjudged, len(result.unjudged))
-    return [f"the {result.subject} took only {taken}, too few to judge {names}; {needed} would do"]
+    return [f"the {result.subject} took only {taken}, too few to check for {names}; that takes {needed}"]
 
 
 def other_ranks(result: Result) -> list[str]:

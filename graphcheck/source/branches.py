@@ -9,6 +9,7 @@ from typing import NamedTuple
 from graphcheck.base.events import Site, Span
 from graphcheck.source import dataflow, grad_switches
 from graphcheck.source.changes import Changes
+from graphcheck.source.counting_up import counts_up
 from graphcheck.source.training_calls import TrainingCalls
 
 
@@ -31,15 +32,28 @@ class Branches:
         self._project = calls.project
         self._changes = changes
 
-    def open_test(self, cut: Site, seen: Iterable[Span], *, is_switch: bool) -> Span | None:
-        """The test that may yet lead past the cut. `seen` have run, and `is_switch` says that grad mode was off."""
+    def open_test(self, cut: Site, seen: Iterable[Span], added_at: Site | None, *, is_switch: bool) -> Span | None:
+        """The test that may yet lead past the cut. `seen` have run, and `is_switch` says that grad mode was off.
+
+        If the cut is that of a loss term, `added_at` adds the term.
+        """
+        adding = {node for span in added_at.frames for node in self._project.enclosing(span)} if added_at else set()
         ran = {node for span in seen for node in self._project.enclosing(span)}
         for frame in cut.frames:
             for node in self._project.enclosing(frame)[-1:]:
                 for branch in (*self._branches(node), *(self._switches(node) if is_switch else ())):
+                    if not adding.isdisjoint(branch.taken) and self._only_opens(branch):
+                        continue  # the term begins here, and has no other form
                     if self._avoids(branch, node, ran) and self._changes.may_vary(branch.test):
                         return self._project.span(branch.test)
         return None
+
+    def _only_opens(self, branch: Branch) -> bool:
+        """As `if step > 2000:` does, with no `else`."""
+        match self._project.parents[branch.test]:
+            case ast.If(ast.Compare(count, [ast.Gt() | ast.GtE()], [limit]), body, []) if body is branch.taken:
+                return counts_up(self._project, count) and not self._changes.may_vary(limit)
+        return False
 
     def _avoids(self, branch: Branch, cut: ast.expr | ast.stmt, ran: set[ast.stmt | ast.expr]) -> bool:
         """Whether the other arm is still to be seen, and may train without the cut."""

@@ -8,6 +8,7 @@ from itertools import pairwise
 
 from graphcheck.base.events import Site, Span
 from graphcheck.source.counter_conditions import LoopAnalysis, Purpose, remainder_in
+from graphcheck.source.counting_up import counts_up, is_below
 from graphcheck.source.project import Function, last_name, own_nodes
 from graphcheck.source.training_calls import RunFacts
 from graphcheck.source.unreached import Coverage
@@ -87,35 +88,11 @@ class LaterPhases:
             guarded = [each for each in branches if self._calls.may_train(each)]
             calls = (node for each in guarded for node in ast.walk(each) if node in self._calls.leading)
             has_shown_all = guarded and all(self._coverage.runs(call) > 1 for call in calls)
-            return not has_shown_all and not _is_below(remainder.right, steps)
+            return not has_shown_all and not is_below(remainder.right, steps)
         match condition:
-            case ast.Compare(left=count, comparators=[limit]) if self._counts_up(count):
-                return not _is_below(limit, min(steps - 1, 2))  # a count of epochs is left to the loops' nesting
+            case ast.Compare(left=count, comparators=[limit]) if counts_up(self._project, count):
+                return not is_below(limit, min(steps - 1, 2))  # a count of epochs is left to the loops' nesting
         return True
-
-    def _counts_up(self, count: ast.expr) -> bool:
-        """From 0 or 1, as the variable of a loop or by `+=`."""
-        variable = self._project.variable(count)
-        given = self._project.bindings_of(variable)
-        changes = (each for each in self._project.all(ast.AugAssign) if self._project.variable(each.target) == variable)
-        return (
-            bool(given)
-            and all(_runs_upwards(each.value) if each.loop else _is_small(each.value) for each in given)
-            and all(isinstance(change.op, ast.Add) for change in changes)
-        )
-
-
-def _runs_upwards(items: ast.expr) -> bool:
-    calls = (node for node in ast.walk(items) if isinstance(node, ast.Call))
-    return not any(last_name(call.func) == "reversed" or call.args[2:] for call in calls)
-
-
-def _is_small(node: ast.expr) -> bool:
-    return _is_below(node, 2)
-
-
-def _is_below(node: ast.expr, limit: int) -> bool:
-    return isinstance(node, ast.Constant) and type(node.value) is int and node.value < limit
 
 
 def _literal_length(items: ast.expr) -> int | None:

@@ -188,6 +188,20 @@ def test_with_nothing_to_repair(project, fix, source, status):
     assert (ran.status, ran.json["repair"]["verdict"]) == (status, "none")
 
 
+def test_an_edit_that_leaves_a_second_cut_is_no_repair(project):
+    path = project("""
+        net = nn.Linear(3, 1)
+        opt = torch.optim.SGD(net.parameters(), 0.1)
+        for x in torch.randn(4, 2, 3):
+            penalty = torch.tensor([p.pow(2).sum().item() for p in net.parameters()]).sum()
+            opt.zero_grad()
+            (net(x).square().mean() + penalty).backward()
+            opt.step()
+    """)
+    ran = command_in_forks(path, "fix")
+    assert ran.json["repair"]["verdict"] == "none" and "is not enough" in ran.err, ran.err
+
+
 def test_a_finding_that_the_baseline_accepts_is_neither_new_nor_repaired(project):
     source = """
         a, b = nn.Linear(3, 1), nn.Linear(3, 1)

@@ -724,3 +724,25 @@ def test_an_object_with_a_count_is_not_kept_alive_with_its_graph(project):
     """
     observed, has_jumped = fast_forwarded(project(source, prelude=NET))
     assert has_jumped and not observed.findings, observed.text
+
+
+@pytest.mark.parametrize(
+    ("branch", "severity"),
+    [
+        ("if step > 2000: total = total + loss().item()", "warning"),
+        ("if step < 2000: total = total + loss().item()", "note"),
+        ("if total > 0: total = total + loss().item()", "note"),
+    ],
+    ids=["for good", "for a time", "by the data"],
+)
+def test_a_dead_term_is_no_mere_note_if_its_branch_stays_open(project, branch, severity):
+    source = f"""
+        for step in range(10_000):
+            total = loss().abs()
+            {branch}
+            opt.zero_grad()
+            total.backward()
+            opt.step()
+    """
+    observed, _ = fast_forwarded(project(source, prelude=NET))
+    assert [(each.rule, each.severity) for each in observed.findings] == [("dead-loss-term", severity)]

@@ -115,7 +115,7 @@ for factor in {factors}:
 @pytest.mark.parametrize(
     ("fused", "factors", "words"),
     [
-        (True, "[1e38] * 3 + [1] * 2", "in the 2 steps compared"),
+        (True, "[1e38] * 3 + [1] * 2", "in the 2 optimizer steps compared"),
         (False, "[1e38] * 3", "the scaler let no step through"),
     ],
     ids=["fused", "plain"],

@@ -234,7 +234,7 @@ def test_a_single_step_is_said_to_be_too_short(caplog):
         optimizer.step()
 
     graphcheck.assert_clean(step)
-    assert "took only 1 step, too few to judge dead-loss-term" in caplog.text
+    assert "took only 1 step, too few to check for dead-loss-term" in caplog.text
 
 
 def test_a_compiled_forward_may_set_attributes():

@@ -142,7 +142,7 @@ def test_verbose_has_the_table_and_not_the_optimizers_twice(check):
 def test_a_crash_is_not_followed_by_a_list_of_rules(check):
     text = check(CLASSIFIER.format(**HEALTHY) + "        raise ValueError").text
 
-    assert "crashed" in text and "too few to judge" not in text
+    assert "crashed" in text and "too few to check" not in text
 
 
 def test_a_nan_is_null_in_the_json(check):

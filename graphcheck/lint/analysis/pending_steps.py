@@ -93,7 +93,7 @@ class PendingSteps:
             for own in tests
         )
 
-    def open_test(self, cut: GraphCut) -> Span | None:
+    def open_test(self, cut: GraphCut, added_at: Site | None) -> Span | None:
         """The test of a branch around the cut, if the training may yet take its other arm."""
         if cut.site is None:
             return None
@@ -104,7 +104,7 @@ class PendingSteps:
             for site in filter(None, sites):
                 seen.update(site.frames)
         branches = Branches(*self._source(frame.file for frame in cut.site.frames))
-        return branches.open_test(cut.site, seen, is_switch=cut.kind == "no_grad")
+        return branches.open_test(cut.site, seen, added_at, is_switch=cut.kind == "no_grad")
 
     def manual_updates(self, path: str) -> ManualUpdates:
         """What the source does to the network of this name between iterations of the training."""

@@ -79,10 +79,10 @@ def origin(cut: GraphCut, *, primary: bool = True, calls: tuple[str, ...] = ()) 
     return Origin(at, phrases.code(at.span), marks, advice(cut))
 
 
-def doubt(pending_steps: PendingSteps, cuts: Iterable[GraphCut]) -> str | None:
-    """Why one of these cuts may not last."""
+def doubt(pending_steps: PendingSteps, cuts: Iterable[GraphCut], added_at: Site | None = None) -> str | None:
+    """Why one of these cuts may not last. If they are those of a loss term, `added_at` adds the term."""
     for cut in cuts:
-        if cut.site and (test := pending_steps.open_test(cut)):
+        if cut.site and (test := pending_steps.open_test(cut, added_at)):
             place = phrases.line(test, blamed(cut).span)
             condition = f"`{phrases.code(test)}` ({place})"
             return f"whether the graph is broken there depends on {condition}, which may change later in the training"

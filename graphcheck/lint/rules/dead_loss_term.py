@@ -37,7 +37,7 @@ def check(analysis: Analysis) -> Iterator[Finding]:
             if dead.cut.site in before and (span := _cuts.blamed(dead.cut).span) not in reported:
                 reported.add(span)
                 found = _finding(dead, latest, analysis.losses.calls[latest.site])
-                yield replace(found, doubt=_cuts.doubt(analysis.pending_steps, [dead.cut]))
+                yield replace(found, doubt=_cuts.doubt(analysis.pending_steps, [dead.cut], added_at))
 
 
 def _dead_terms(grad_history: GradHistory, backward: Backward, added_at: Site) -> Iterator[_DeadTerm]:

@@ -50,7 +50,7 @@ def _largest(found: GradientMap) -> float:
 def _key(found: GradientMap) -> str:
     largest = _largest(found)
     sizes = [size for row in found.rows for size in row.sizes.values()]
-    entries = ['<span class="swatch none">·</span> no path']
+    entries = ['<span class="swatch none">·</span> does not train it']
     if any(size and math.isfinite(size) for size in sizes):
         shades = []
         for decade in range(_DECADES + 1):
