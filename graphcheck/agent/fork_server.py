@@ -63,7 +63,8 @@ def _only_installed_modules() -> Iterator[None]:
 
 
 def _is_from_pth_file(finder: object) -> bool:
-    return not finder.__module__.startswith(("_frozen_importlib", "graphcheck.", "_distutils_hack"))
+    package = finder.__module__.partition(".")[0]
+    return package not in sys.stdlib_module_names and package != "graphcheck"
 
 
 def _become_dry_run(environment: Mapping[str, str], path: list[str], of_compiler: Container[str]) -> None:

@@ -134,7 +134,7 @@ class NoDdp(Intervention):
 class KeepGraphAtCut(Intervention):
     """On the line `at`, `detach()` and `item()` give the tensor itself."""
 
-    wording = "but with the graph kept on that line"
+    wording = "with the graph kept on that line"
 
 
 class AllowForbiddenWrites(Intervention):

@@ -206,7 +206,7 @@ BUGGY = TRAINING + textwrap.dedent("""
 """)
 
 
-def broken(*_):
+def broken(analysis, event: object = None):
     raise KeyError("ours")
 
 

@@ -166,8 +166,9 @@ def is_readable(tensor: torch.Tensor) -> bool:
 
 
 def is_non_finite(tensor: torch.Tensor) -> bool:
+    """A number, as each loss is, is read as it is. A norm costs far more."""
     is_number = type(tensor) is torch.Tensor and not tensor.is_nested and not tensor.ndim and tensor.is_cpu
-    if is_number and not unknown.STORAGES and _is_ordinary(tensor):  # as each loss is; a norm costs far more
+    if is_number and not unknown.STORAGES and _is_ordinary(tensor) and not is_capturing():
         with internals.without_torch_dispatch():
             return not math.isfinite(tensor.item())
     return math.isnan(magnitudes([tensor])[0])
