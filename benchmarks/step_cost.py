@@ -45,7 +45,7 @@ def watched(is_short=False):
     with check.recording(strict=False, locates_non_finite=True, is_short=is_short, rewrite=remapping.remap):
         yield
     result = check.result()
-    assert result.backwards and not result.status, result
+    assert result.backwards and not result.status, [finding.message for finding in result.findings]
 
 
 VARIANTS = {

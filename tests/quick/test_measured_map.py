@@ -260,3 +260,19 @@ def test_what_cannot_heal_is_an_error(check, start, loss, words):
 @pytest.mark.parametrize("steps", [2, 6])
 def test_what_heals_or_has_nothing_to_learn_raises_no_alarm(check, start, loss, steps):
     check(ONE_TERM.format(start, loss), steps=steps).assert_clean()
+
+
+@pytest.mark.parametrize("margin", [17.0, 200.0])
+def test_a_classifier_that_is_sure_and_right_has_no_gradient_that_cancels(project, margin):
+    source = f"""
+        net = nn.Linear(3, 3)
+        with torch.no_grad():
+            net.weight.copy_({margin} * torch.eye(3))
+            net.bias.zero_()
+        optimizer = torch.optim.SGD(net.parameters(), 0.1)
+        for _ in range(8):
+            optimizer.zero_grad()
+            F.cross_entropy(net(torch.eye(3)), torch.arange(3)).backward()
+            optimizer.step()
+    """
+    observe_here(project(source)).assert_clean()

@@ -185,7 +185,9 @@ class GradientTrace:
         if "SoftmaxBackward" in name and given is not None:
             if _is_constant_softmax(node, given):
                 return _Loss("attention" if self._is_attention(node) else "softmax", op, name)
-            return _Loss("cancelled" if name.startswith("Log") else "values", op, name)
+            return _Loss(
+                "cancelled" if name.startswith("Log") and not _has_hard_targets(node, given) else "values", op, name
+            )
         if op and behind & ~op.uses and (weight := self._zero_weight(op)):
             return _Loss("weights", op, name, weight)
         if name.startswith("MulBackward"):
@@ -268,8 +270,17 @@ def _sums_probabilities(node: Any, given: torch.Tensor | None, result: torch.Ten
     if given is None or "SoftmaxBackward" not in node.name():
         return False
     if node.name().startswith("Log"):
-        return given.dtype.itemsize >= 4 and _size(result) < 8 * torch.finfo(given.dtype).eps * _size(given)
+        is_rounding = given.dtype.itemsize >= 4 and _size(result) < 8 * torch.finfo(given.dtype).eps * _size(given)
+        return is_rounding and not _has_hard_targets(node, given)
     return _is_constant_softmax(node, given)
+
+
+def _has_hard_targets(node: Any, given: torch.Tensor) -> bool:
+    """With one class for each sample, a gradient of nothing means that the model is sure and right."""
+    if not values.is_array(given) or values.storage_of(given) is None or not given.dim():
+        return False
+    with torch.no_grad(), internals.without_torch_dispatch():
+        return bool((given.count_nonzero(internals.axis_of(node)) <= 1).all())
 
 
 def _is_constant_softmax(node: Any, given: torch.Tensor) -> bool:
