@@ -68,8 +68,8 @@ class _Loader:
         module.__loader__ = self._loader
         if module.__spec__:
             module.__spec__.loader = self._loader
-        # A large import would spend a fifth of its time in looking for garbage.
         known = len(sys.modules)
+        # A large import would spend a fifth of its time in looking for garbage.
         with garbage.paused():
             self._loader.exec_module(module)
             if len(sys.modules) > known + _LARGE_IMPORT:

@@ -190,9 +190,7 @@ class Request(Job):
     def _is_worth_a_fork_server(self, for_repair: bool) -> bool:
         if self.no_weights or self.compile or not fork_server.can_serve(self.target):
             return False
-        if for_repair or self.overfit:
-            return True
-        return self.launch.settings.may_jump and later_phases.are_likely_in(self.target.script)
+        return for_repair or (self.launch.settings.may_jump and later_phases.are_likely_in(self.target.script))
 
     def diagnose(self, *, for_repair: bool = False) -> tuple[Result, Launch]:
         """Gives the result, and a launch that goes the same way again."""

@@ -185,9 +185,8 @@ class GradientTrace:
         if "SoftmaxBackward" in name and given is not None:
             if _is_constant_softmax(node, given):
                 return _Loss("attention" if self._is_attention(node) else "softmax", op, name)
-            return _Loss(
-                "cancelled" if name.startswith("Log") and not _has_hard_targets(node, given) else "values", op, name
-            )
+            cancels = name.startswith("Log") and not _has_hard_targets(node, given)
+            return _Loss("cancelled" if cancels else "values", op, name)
         if op and behind & ~op.uses and (weight := self._zero_weight(op)):
             return _Loss("weights", op, name, weight)
         if name.startswith("MulBackward"):
@@ -275,9 +274,13 @@ def _sums_probabilities(node: Any, given: torch.Tensor | None, result: torch.Ten
     return _is_constant_softmax(node, given)
 
 
+def _has_readable_axes(given: torch.Tensor) -> bool:
+    return values.is_array(given) and values.storage_of(given) is not None and given.dim() > 0
+
+
 def _has_hard_targets(node: Any, given: torch.Tensor) -> bool:
     """With one class for each sample, a gradient of nothing means that the model is sure and right."""
-    if not values.is_array(given) or values.storage_of(given) is None or not given.dim():
+    if not _has_readable_axes(given):
         return False
     with torch.no_grad(), internals.without_torch_dispatch():
         return bool((given.count_nonzero(internals.axis_of(node)) <= 1).all())
@@ -285,7 +288,7 @@ def _has_hard_targets(node: Any, given: torch.Tensor) -> bool:
 
 def _is_constant_softmax(node: Any, given: torch.Tensor) -> bool:
     """It is over one value, or the loss is given only the sum of its probabilities."""
-    if not values.is_array(given) or values.storage_of(given) is None or not given.dim():
+    if not _has_readable_axes(given):
         return False
     axis = internals.axis_of(node)
     if given.shape[axis] == 1:
