@@ -18,6 +18,7 @@ from graphcheck.agent.cpu_fallback import remapping
 
 LOOPS = {"mlp": (0, 100), "gru": (50, 20), "convgan": (0, 12), "transformer": (0, 8)}  # the size, and steps in a turn
 GOALS = {"mlp": 2.0, "gru": 2.0, "convgan": 1.15, "transformer": 1.15}  # for graphcheck over plain, on a CPU
+FIRST_STEPS = 6  # in these a watch reads every op, so it gets as many more to have the same number of chances
 
 
 class EmptyMode(TorchFunctionMode):
@@ -66,7 +67,7 @@ def fastest_step(variant, step, steps, clock):
     """Whatever else the machine does can only add to a time, and on a shared core it often doubles it."""
     times = []
     with VARIANTS[variant]():
-        for _ in range(steps):
+        for _ in range(steps + FIRST_STEPS * (variant == "graphcheck")):
             start = clock()
             step()
             times.append(clock() - start)

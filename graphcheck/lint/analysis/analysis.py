@@ -65,14 +65,23 @@ class Analysis:
         self.pending_steps = PendingSteps(self.history, loaded_files)
 
     def observe(self, event: Event) -> None:
-        """A part is given only the kinds of event that its `observe` is annotated with."""
         kind = type(event)
         if kind not in self._observers:
-            self._observers[kind] = [
-                part.observe for part in self._parts if issubclass(kind, _wanted_by(type(part).observe))
-            ]
+            self._route([*self._observers, kind])
         for observe in self._observers[kind]:
             observe(event)
+
+    def _route(self, kinds: list[type]) -> None:
+        """A part is given the kinds of event that its `observe` is annotated with.
+
+        One that names some in `begins_with` is given nothing before the first of those, so an unused feature is free.
+        """
+        begun = [
+            part for part in self._parts if any(issubclass(k, getattr(part, "begins_with", object)) for k in kinds)
+        ]
+        self._observers = {
+            kind: [part.observe for part in begun if issubclass(kind, _wanted_by(type(part).observe))] for kind in kinds
+        }
 
     def flow(self) -> GradientFlow:
         return self.flows.flow(self.grad_history, self.losses, self.measured_terms)

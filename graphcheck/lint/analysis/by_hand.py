@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from typing import TypeAlias
 
 from graphcheck.base.events import (
     Backward,
-    Event,
     GradAccumulated,
     GradientAccess,
     IneffectiveFlag,
@@ -21,6 +21,8 @@ from graphcheck.base.events import (
 )
 from graphcheck.lint.analysis.counting import Counted, count
 from graphcheck.lint.analysis.grad_history import Reuse
+
+_OfEachStep: TypeAlias = Backward | GradAccumulated | GradientAccess | Step
 
 _MOST_FLAGS = 4096
 _MOST_LEAVES = 4096
@@ -42,8 +44,21 @@ class ByHand:
         self._flags: dict[tuple[str, Leaves], IneffectiveFlag] = {}
         self._handed_over: dict[Leaf, Backward | None] = {}  # with the backward that has added to it since
 
-    def observe(self, event: Event) -> None:
+    def observe(
+        self, event: _OfEachStep | WeightCopy | IneffectiveFlag | MissedLeaf | ManualUpdateReuse | Jump
+    ) -> None:
         match event:
+            case Backward():
+                if self._flags:
+                    self.frozen.update(leaf for cut in event.cuts if cut.kind == "frozen" for leaf in cut.leaves)
+            case GradAccumulated():
+                if self._handed_over:
+                    self._handed_over |= dict.fromkeys(event.leaves & self._handed_over.keys(), event.backward)
+            case GradientAccess():
+                if self._handed_over and event.action in ("clear", "assign", "edit", "rescale"):
+                    self._handed_over = {k: call for k, call in self._handed_over.items() if k not in event.leaves}
+            case Step(skipped=False):
+                self._step(event)
             case WeightCopy(site, source, is_onto_itself):
                 if not is_onto_itself:
                     self.real_copies[site].add(source)
@@ -60,14 +75,6 @@ class ByHand:
                 counts = self.manual_reuses.setdefault(site, (backward, Counter()))[1]
                 if leaf in counts or len(counts) < _MOST_LEAVES:
                     counts[leaf] += 1
-            case Backward() if self._flags:
-                self.frozen.update(leaf for cut in event.cuts if cut.kind == "frozen" for leaf in cut.leaves)
-            case GradAccumulated(backward, leaves) if self._handed_over:
-                self._handed_over |= dict.fromkeys(leaves & self._handed_over.keys(), backward)
-            case GradientAccess("clear" | "assign" | "edit" | "rescale") if self._handed_over:
-                self._handed_over = {leaf: call for leaf, call in self._handed_over.items() if leaf not in event.leaves}
-            case Step(skipped=False):
-                self._step(event)
             case Jump():
                 self._handed_over.clear()
 
@@ -77,6 +84,8 @@ class ByHand:
         for flag in self._flags.values() if step.rate != 0 else ():
             if changed := flag.leaves & step.with_gradient:
                 self.ignored_flags.setdefault(flag.site, (flag, step, set()))[2].update(changed)
+        if not step.gradient_sources:
+            return
         again = {leaf: backward for leaf in step.gradient_sources if (backward := self._handed_over.get(leaf))}
         if again:
             count(self.assigned_reuses, step.site, Reuse(step, next(iter(again.values())), frozenset(again), True))

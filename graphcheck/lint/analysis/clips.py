@@ -50,7 +50,7 @@ class Clips:
     def observe(self, event: Backward | Clip | GradAccumulated | GradientAccess | Step | Jump) -> None:
         if isinstance(event, (Backward, Step)):
             self._last_call = event
-        if isinstance(event, Clip) and event.bound < _NO_BOUND:
+        elif isinstance(event, Clip) and event.bound < _NO_BOUND:
             self._clip(event)
         if not self._latest:
             return

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from graphcheck.base.events import (
     Backward,
-    Event,
     GradAccumulated,
     GradientAccess,
     GradientHandedOn,
@@ -24,6 +23,10 @@ from graphcheck.base.events import (
 )
 from graphcheck.lint.analysis.counting import Counted, count
 from graphcheck.lint.analysis.set_by_hand import HandSetSources
+
+_Followed: TypeAlias = (
+    Backward | GradAccumulated | GradientAccess | GradientHandedOn | NewOptimizer | Step | Jump | UnoptimizedCheck
+)
 
 # Dead optimizers are forgotten beyond this many, as a program may make one in every iteration.
 _MOST_OPTIMIZERS = 2048
@@ -165,7 +168,7 @@ class GradHistory:
         self._switched: dict[Leaf, tuple[Backward, Site | None]] = {}
         self._last_backward: Backward | None = None
 
-    def observe(self, event: Event) -> None:
+    def observe(self, event: _Followed) -> None:
         match event:
             case Backward():
                 self._begin(event)
@@ -247,7 +250,8 @@ class GradHistory:
     def _begin(self, backward: Backward) -> None:
         self._last_backward = backward
         if backward.accumulates:
-            self._switched |= {leaf: (backward, site) for leaf, site in backward.switched.items()}
+            for leaf, site in backward.switched.items():
+                self._switched[leaf] = backward, site
             if self._has_shards:
                 self._hand_set_sources.reached_unsharded(backward)
         else:
@@ -360,10 +364,8 @@ class GradHistory:
             self._note_discards(
                 step, optimizer_history, {entry.backward.site: entry.calls for entry in applied}, bool(by_hand)
             )
-        for leaf in [leaf for leaf in self._switched if leaf in optimizer.parameters]:
-            backward, set_at = self._switched.pop(leaf)
-            if leaf not in step.with_gradient:
-                count(self.missed, leaf, Switch(backward, set_at, step))
+        if self._switched:
+            self._note_switches(step)
 
         for entry in touched:
             entry.applied.setdefault(optimizer, step)
@@ -375,6 +377,12 @@ class GradHistory:
         optimizer_history.last_step = step
         optimizer_history.group = max((entry.calls for entry in applied), default=0)
         optimizer_history.updated |= step.with_gradient
+
+    def _note_switches(self, step: Step) -> None:
+        for leaf in [leaf for leaf in self._switched if leaf in step.optimizer.parameters]:
+            backward, set_at = self._switched.pop(leaf)
+            if leaf not in step.with_gradient:
+                count(self.missed, leaf, Switch(backward, set_at, step))
 
     def _note_mixes(self, step: Step, applied: dict[Contribution, Leaves]) -> None:
         for foreign, foreign_leaves in applied.items():

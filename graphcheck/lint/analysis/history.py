@@ -12,6 +12,7 @@ from graphcheck.base.events import (
     Event,
     FailedBackward,
     FreedGraph,
+    GradAccumulated,
     GradientAccess,
     Graph,
     InnerCall,
@@ -61,35 +62,33 @@ class History:
         self._repeats: Counter[object] = Counter()
 
     def observe(self, event: Event) -> None:
-        if isinstance(event, (Backward, Step)):
-            self._clock = event.clock
         match event:
-            case Clip() | ScalerCall(method="unscale_" | "update") if self._is_new((event.site, type(event))):
-                self.between.append((self._clock, event))
+            case GradAccumulated():
+                pass
             case Backward():
+                self._clock = event.clock
                 self._count_frames(event.site)
                 self._add(event, event.site)
-            case BackwardEnd(backward, completed, _, stale_reads, _, graph):
-                self.backwards += completed or bool(stale_reads)
-                self.failures_in_a_row = 0 if completed else self.failures_in_a_row + 1
-                if event.has_nested:
-                    self.reentrant.add(backward.site)
-                known = self.graphs.get(backward.site)
-                if graph and (known is None or (graph.shows_fault and not known[1].shows_fault)):
-                    self.graphs[backward.site] = backward, graph
-            case Step(skipped=False):
+            case BackwardEnd():
+                self._backward_ended(event)
+            case Step():
+                self._clock = event.clock
                 self._count_frames(event.site)
-                self.steps[event.optimizer.name] += 1
-                self._add(event, (event.site, event.optimizer.name))
-            case Step() | InnerCall():
+                if not event.skipped:
+                    self.steps[event.optimizer.name] += 1
+                    self._add(event, (event.site, event.optimizer.name))
+            case GradientAccess():
+                if event.action in ("clear", "assign", "edit"):
+                    self._add(event, (event.site, event.action))
+            case InnerCall():
                 self._count_frames(event.site)
+            case Clip() | ScalerCall(method="unscale_" | "update") if self._is_new((event.site, type(event))):
+                self.between.append((self._clock, event))
             case ScalerCall(method="step"):  # the line has run, also if the scaler skips the step
                 self.frames.update(frame for frame in event.site.frames if frame not in self.frames)
             case Jump():  # the timeline should have whole iterations of what follows
                 self._repeats.clear()
                 self.has_jumped = True
-            case GradientAccess(action="clear" | "assign" | "edit"):
-                self._add(event, (event.site, event.action))
             case NewOptimizer(optimizer):
                 dead = {other.name: other for other in self.optimizers if not other.alive}
                 self.optimizers = [o for o in self.optimizers if o.alive or dead[o.name] is o] + [optimizer]
@@ -106,6 +105,16 @@ class History:
                 pass
             case _ if isinstance(event, TorchError):
                 self.torch_error = event
+
+    def _backward_ended(self, end: BackwardEnd) -> None:
+        self.backwards += end.completed or bool(end.stale_reads)
+        self.failures_in_a_row = 0 if end.completed else self.failures_in_a_row + 1
+        if end.has_nested:
+            self.reentrant.add(end.backward.site)
+        if end.graph:
+            known = self.graphs.get(end.backward.site)
+            if known is None or (end.graph.shows_fault and not known[1].shows_fault):
+                self.graphs[end.backward.site] = end.backward, end.graph
 
     def last_torch_error(self, kind: type[_Error]) -> _Error | None:
         return self.torch_error if isinstance(self.torch_error, kind) else None

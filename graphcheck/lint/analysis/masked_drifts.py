@@ -12,6 +12,8 @@ _STEPS = 2
 class MaskedDrifts:
     """Keeps, for each line that masks gradients, the parameters whose masked elements moved in several steps."""
 
+    begins_with = MaskedDrift | MaskWithdrawn
+
     def __init__(self) -> None:
         self.steps: dict[Leaf, Step] = {}  # one that moved it
         self._latest: dict[tuple[Site, Leaf], MaskedDrift] = {}

@@ -94,17 +94,17 @@ class NonFiniteSpread:
 
     def observe(self, event: NewOptimizer | Backward | GradAccumulated | BackwardEnd | GradientAccess | Step) -> None:
         match event:
-            case NewOptimizer(optimizer):
-                self._optimizers.add(optimizer)
-            case Backward() if _has_bad_loss(event):
-                first, length = self._streaks.get(event.site, (event, 0))
-                self._streaks[event.site] = first, length + 1
             case Backward():
-                self._streaks.pop(event.site, None)
-            case GradAccumulated(backward, leaves):
-                self._of(backward).leaves.update(leaf for leaf in leaves if leaf.is_parameter)
-            case BackwardEnd(backward, non_finite=origins) if origins or not backward.loss_is_finite:
-                self._went_wrong(backward, origins)
+                if _has_bad_loss(event):
+                    first, length = self._streaks.get(event.site, (event, 0))
+                    self._streaks[event.site] = first, length + 1
+                elif self._streaks:
+                    self._streaks.pop(event.site, None)
+            case GradAccumulated():
+                self._of(event.backward).leaves.update([leaf for leaf in event.leaves if leaf.is_parameter])
+            case BackwardEnd():
+                if event.non_finite or not event.backward.loss_is_finite:
+                    self._went_wrong(event.backward, event.non_finite)
             case GradientAccess("clear", in_step=False):  # L-BFGS clears between the evaluations of one step
                 self._clear(event)
             case GradientAccess("assign" | "edit"):
@@ -117,6 +117,8 @@ class NonFiniteSpread:
                     self._ignored = self._ignored or self._bad_loss_of(event)
                 self._overflows = 0
                 self._forget(event.optimizer.parameters, taken_too=True)
+            case NewOptimizer(optimizer):
+                self._optimizers.add(optimizer)
 
     def _bad_loss_of(self, step: Step) -> NonFiniteLoss | None:
         for pending in self._pending.values():

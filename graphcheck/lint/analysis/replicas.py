@@ -30,6 +30,8 @@ class LocalStep(NamedTuple):
 class Replicas:
     """Finds the steps under DDP that applied gradient which the ranks had not averaged, and repeated epochs."""
 
+    begins_with = AllReduce | RepeatedOrder | Exchange | ManualSync
+
     def __init__(self) -> None:
         self.local_steps: dict[Site, Counted[LocalStep]] = {}
         self.has_own_all_reduce = False

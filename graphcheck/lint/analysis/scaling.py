@@ -55,6 +55,8 @@ class ScalerMisuse(NamedTuple):
 class Scaling:
     """Finds misuses of a GradScaler. It goes by the order of calls alone, so that it works without a GPU."""
 
+    begins_with = ScalerCall | FailedScaler
+
     def __init__(self) -> None:
         self.faults: dict[tuple[Misuse, Site], Counted[ScalerMisuse]] = {}
         self.updates_after: dict[Site, tuple[ScalerCall, Site]] = {}  # each unscale_, with the update that followed

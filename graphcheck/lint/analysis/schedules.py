@@ -63,6 +63,8 @@ class ScheduleProgress:
 class Schedules:
     """Counts each learning-rate scheduler's steps against those of its optimizer."""
 
+    begins_with = ScheduleStep
+
     def __init__(self) -> None:
         self.progress: dict[Schedule, ScheduleProgress] = {}
 

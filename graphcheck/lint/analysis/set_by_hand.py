@@ -51,6 +51,8 @@ class HandSetSources:
 
     def applied(self, set_by_hand: Leaves, parameters: Leaves) -> list[tuple[Backward, Leaves]]:
         """At a step of these parameters. What `autograd.grad` gave is known for sure, and so comes first."""
+        if not (self._handed_on or self._unsharded or self._taken):
+            return []
         found = list(_take(self._handed_on, set_by_hand, parameters))
         unexplained = set_by_hand.difference(*(leaves for _, leaves in found))
         if self._unsharded:

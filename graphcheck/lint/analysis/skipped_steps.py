@@ -20,6 +20,8 @@ class Skips:
 class SkippedSteps:
     """Unless the optimizer is a fused one, the scaler does not call it, so that there is no `Step` to go by."""
 
+    begins_with = ScalerCall
+
     def __init__(self) -> None:
         self.by_optimizer: dict[Optimizer, Skips] = {}
         self.stuck: dict[Optimizer, tuple[ScalerCall, Backward, int]] = {}  # on an overflow that is never cleared

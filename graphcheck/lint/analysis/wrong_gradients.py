@@ -17,7 +17,8 @@ class WrongGradients:
             self.by_function.setdefault(event.function, []).append(event)
         else:
             filled = self._filled.setdefault(event.backward.site, set())
-            filled.update(leaf for leaf in event.leaves if leaf.is_parameter and leaf.name)
+            if new := event.leaves - filled:
+                filled.update(leaf for leaf in new if leaf.is_parameter and leaf.name)
 
     def starved_by(self, event: WrongGradient) -> Leaves:
         """The parameters behind that input which got no gradient from that backward, or from any other."""

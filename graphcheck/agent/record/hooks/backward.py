@@ -142,7 +142,8 @@ class BackwardHook:
     ) -> RunningBackward:
         context = self._context
         context.leave_step_that_raised()
-        roots = roots_of(outputs)
+        edges = inner_edges_of(outputs)
+        roots = [node for node, _ in edges]
         loss = self._dependencies.joined(outputs)
         wanted = self._dependencies.joined(inputs) if inputs else None
         accumulates = options.get("accumulate_grad", False)
@@ -151,14 +152,14 @@ class BackwardHook:
         run = context.backward() if internals.current_node() is not None else None
         if run is None:
             self._gradients.look_before_backward(loss.upstream)
-            backward = self._backwards.describe(outputs, roots, loss, wanted, accumulates, retains, creates_graph)
+            backward = self._backwards.describe(outputs, edges, loss, wanted, accumulates, retains, creates_graph)
             self._op_checks.backward_begins(backward, loss)
             self._foreign.backward_begins()
             self._sink.emit(backward)
             if accumulates:
                 self._batches.backward_begins(outputs, receivers & self._tensors.parameters)
             if context.vital_steps:
-                self._vitals.backward_begins(backward, inner_edges_of(outputs))
+                self._vitals.backward_begins(backward, edges)
             if values.is_capturing():
                 self._sink.note("a CUDA graph was checked as it was captured, without values; its replays are not seen")
             elif context.measures and (accumulates or not creates_graph):
@@ -214,14 +215,13 @@ class BackwardHook:
             self._meter.after(run, completed=error is None)
             self._reductions.backward_ended(run.backward, self._gradients.accumulation(run.backward, run.stamps))
             self._dependencies.conversions = NO_CUTS
-            reads = self._stale_reads.describe(run.stale_saves, roots_of(outputs)) if run.stale_saves else ()
+            roots = roots_of(outputs)
+            reads = self._stale_reads.describe(run.stale_saves, roots) if run.stale_saves else ()
             graph = None
             if self._context.draws_graphs:
                 stale_nodes = [(stale.node, read) for stale, read in zip(run.stale_saves, reads, strict=True)]
-                graph = self._graph_copier.copy(
-                    run.backward, roots_of(outputs), stale_nodes, tracer and tracer.first_maker()
-                )
-            self._function_checks.backward_ended(run.backward, roots_of(outputs), completed=error is None)
+                graph = self._graph_copier.copy(run.backward, roots, stale_nodes, tracer and tracer.first_maker())
+            self._function_checks.backward_ended(run.backward, roots, completed=error is None)
             if error is None:
                 self._model_checks.backward_ended(run.backward, run.reached)
             non_finite = tracer.finish() if tracer else origins_at_singular_nodes(run, self._tensors)

@@ -26,7 +26,7 @@ from graphcheck.agent.record.trackers.ddp_reductions import Reductions
 from graphcheck.agent.record.trackers.dependencies import Dependencies
 from graphcheck.agent.record.trackers.foreign_optimizers import ForeignOptimizers
 from graphcheck.agent.record.trackers.fsdp import Shards, WatchedShard
-from graphcheck.agent.record.trackers.gradients import Gradients
+from graphcheck.agent.record.trackers.gradients import Gradients, zeros_among
 from graphcheck.agent.record.trackers.graph_growth import GraphGrowth
 from graphcheck.agent.record.trackers.masked_weights import MaskedWeights
 from graphcheck.agent.record.trackers.names import NameFinder
@@ -178,7 +178,7 @@ class OptimizerHooks:
             self._replicas.before_step(tracked)
         if self._context.vital_steps:
             self._vitals.before_step(tracked, parameters)
-        frozen = self._step_effects.frozen(magnitudes)
+        frozen = self._step_effects.frozen(zeros_among(magnitudes))
         step = _MeasuredStep(tracked, parameters, frame, op, has_closure, magnitudes, write, shards, samples, frozen)
         self._context.thread.step = step
         return step
@@ -241,22 +241,21 @@ class OptimizerHooks:
             weight = info()
             if weight is not None and values.is_non_finite(weight.detach()):
                 made_non_finite.append(info.leaf)
+        frozen = sum({tensors.of(tensor).bit for tensor in step.parameters if not tensor.requires_grad})
         overflow = getattr(optimizer, "found_inf", None)
-        groups = [group for group in optimizer.param_groups if isinstance(group.get("lr"), (int, float))]
+        rates = [rate for group in optimizer.param_groups if isinstance(rate := group.get("lr"), (int, float))]
         return Step(
             clock=self._context.clock,
             site=self._context.site_of(step.op.stack),
             optimizer=step.tracked.described,
-            trainable=tensors.leaves(
-                sum({tensors.of(tensor).bit for tensor in step.parameters if tensor.requires_grad})
-            ),
-            with_gradient=tensors.leaves(sum(bit for bit, size in step.magnitudes.items() if size != 0)),
+            trainable=tensors.leaves(step.tracked.mask & ~frozen),
+            with_gradient=tensors.leaves(sum(step.magnitudes) & ~zeros_among(step.magnitudes)),
             made_non_finite=frozenset(made_non_finite),
             forwarded=tensors.leaves(self._dependencies.take_forwarded()),
             drifted=self._step_effects.drifted(step.frozen) if step.frozen else {},
             gradient_sources=tensors.leaves(self._gradients.sources_of(step.tracked.mask)),
             largest_gradient=math.nan if suspects else max(step.magnitudes.values(), default=None),
-            rate=max((group["lr"] for group in groups), default=None),
+            rate=max(rates, default=None),
             rounding=self._rounding.after_step(optimizer, step.samples),
             skipped=isinstance(overflow, torch.Tensor) and not values.is_capturing() and bool(overflow.any()),
         )

@@ -37,8 +37,7 @@ class Producer(NamedTuple):
     site: Site
 
 
-@dataclass(frozen=True)
-class OpCall:
+class OpCall(NamedTuple):
     """One call of PyTorch, which has just returned."""
 
     name: str

@@ -199,8 +199,11 @@ def argument(args: Args, kwargs: Mapping[str, Any], position: int, keyword: str,
 
 def targets_of(function: TorchFunction, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
     """The tensors that this call writes."""
-    by_keyword = args[:1] if kwargs.get("inplace") else (kwargs.get("out"),)
-    return (tensors_in((function.targets(args, kwargs),)) if function.targets else []) or tensors_in(by_keyword)
+    if function.targets and (targets := tensors_in((function.targets(args, kwargs),))):
+        return targets
+    if kwargs.get("inplace"):
+        return tensors_in(args[:1])
+    return tensors_in((kwargs["out"],)) if "out" in kwargs else []
 
 
 def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:

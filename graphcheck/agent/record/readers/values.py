@@ -180,10 +180,16 @@ def _placeholder_magnitude(state: unknown.Unknown) -> float:
 
 
 def _magnitudes(tensors: list[torch.Tensor]) -> list[float]:
-    plain = [tensor if _is_ordinary(tensor) else _plain(tensor) for tensor in tensors]
-    readable = [tensor for tensor in plain if tensor is not None]
+    if all(map(_is_ordinary, tensors)):
+        return _norms(tensors)
+    plain = list(map(_plain, tensors))
+    found = iter(_norms([tensor for tensor in plain if tensor is not None]))
+    return [1.0 if tensor is None else next(found) for tensor in plain]
+
+
+def _norms(readable: list[torch.Tensor]) -> list[float]:
     if not readable:
-        return [1.0] * len(plain)
+        return []
     with internals.without_torch_dispatch(), internals.without_autograd():
         norms = internals.gradient_norms(readable)
         if not readable[0].is_cpu and len({norm.device for norm in norms}) == 1:
@@ -191,10 +197,7 @@ def _magnitudes(tensors: list[torch.Tensor]) -> list[float]:
         sizes = [norm.item() for norm in norms]
         if not (all(sizes) and math.isfinite(sum(sizes))):
             sizes = list(map(_confirm, readable, sizes))
-    if len(readable) == len(plain):
-        return sizes
-    found = iter(sizes)
-    return [1.0 if tensor is None else next(found) for tensor in plain]
+    return sizes
 
 
 def _is_ordinary(tensor: torch.Tensor) -> bool:

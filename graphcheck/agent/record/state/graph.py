@@ -114,8 +114,11 @@ def roots_of(outputs: Any) -> list[Any]:
 
 def inner_edges_of(outputs: Any) -> list[Edge]:
     """Those of the outputs that are no leaves. They may be tensors or gradient edges."""
-    edges = ((node_of(each) if isinstance(each, torch.Tensor) else each.node, each.output_nr) for each in outputs)
-    return [edge for edge in edges if edge[0] is not None]
+    return [
+        (node, each.output_nr)
+        for each in outputs
+        if (node := node_of(each) if isinstance(each, torch.Tensor) else each.node) is not None
+    ]
 
 
 def edges_of(outputs: Any) -> list[Edge]:

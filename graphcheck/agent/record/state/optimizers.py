@@ -103,7 +103,7 @@ class OptimizerTable:
 
     def refresh(self, tracked: TrackedOptimizer, parameters: list[torch.Tensor]) -> None:
         """Groups can be added, and parameters replaced, at any time."""
-        if (ids := [id(tensor) for tensor in parameters]) != tracked.ids:
+        if (ids := list(map(id, parameters))) != tracked.ids:
             tracked.ids = ids
             tracked.mask = union(self._tensors.of_leaf(tensor, is_parameter=True).bit for tensor in parameters)
             tracked.described.parameters = self._tensors.leaves(tracked.mask)

@@ -82,7 +82,12 @@ class TensorTable:
         return info
 
     def each(self, mask: Mask) -> list[TensorInfo]:
-        return [info for info in map(self._by_bit.get, _bits(mask)) if info is not None]
+        return list(filter(None, map(self._by_bit.get, _bits(mask)))) if mask else []
+
+    def live_leaves(self, mask: Mask) -> list[tuple[Mask, torch.Tensor]]:
+        """Each with its bit. A write in place may have made a leaf the result of an op."""
+        known = self._by_bit.get
+        return [(bit, t) for bit in _bits(mask) if (info := known(bit)) and (t := info()) is not None and t.is_leaf]
 
     def leaves(self, mask: Mask) -> Leaves:
         if mask not in self._sets:

@@ -11,7 +11,7 @@ import torch
 from graphcheck.agent.record.readers import stacks, values
 from graphcheck.agent.record.state import sums
 from graphcheck.agent.record.state.context import Context
-from graphcheck.agent.record.state.graph import KEY, inner_edges_of, walk
+from graphcheck.agent.record.state.graph import KEY, Edge, walk
 from graphcheck.agent.record.state.op import FROZEN, Mask, Op, union
 from graphcheck.agent.record.state.tensors import TensorTable
 from graphcheck.agent.record.trackers.dependencies import Dependencies
@@ -43,7 +43,7 @@ class Backwards:
     def describe(
         self,
         outputs: Any,
-        roots: list[Any],
+        edges: list[Edge],
         loss: Op,
         wanted: Op | None,
         accumulates: bool,
@@ -51,6 +51,7 @@ class Backwards:
         creates_graph: bool,
     ) -> Backward:
         tensors = self._tensors
+        roots = [node for node, _ in edges]
         site = stacks.here()
         self._names.name_new(loss.upstream | union((*loss.cuts.values(), *self._dependencies.conversions.values())))
         if site not in self._scopes and len(self._scopes) < _SITES_WITH_SCOPES:
@@ -74,7 +75,7 @@ class Backwards:
             loss_is_finite=is_finite,
             is_from_scalars=all(each.numel() == 1 for each in losses),
             first_non_finite=None if is_finite else self._non_finite_values.origin_of(outputs),
-            loss=self._terms.describe(site, inner_edges_of(outputs), loss, accumulates),
+            loss=self._terms.describe(site, edges, loss, accumulates),
             is_scaled=any(op.is_scaled for op in multiples),
             repeats=repeats,
             divisor=sums.divisor_of(roots[0], multiples) if len(multiples) > 1 else 1,

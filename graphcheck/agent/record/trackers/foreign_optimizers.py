@@ -36,11 +36,11 @@ class ForeignOptimizers:
         self._optimizers = optimizers
         self._known: dict[int, ForeignOptimizer] = {}
         self._refused: set[tuple[type, CodeType]] = set()
-        self._around_backward: set[tuple[int, int]] = set()
+        self._around_backward: dict[int, CodeType] = {}  # by the id of its frame
 
     def backward_begins(self) -> None:
         """A call that runs the backward too is a training loop, and no step."""
-        self._around_backward = {(id(frame), id(frame.f_code)) for frame in stacks.frames()}
+        self._around_backward = {id(frame): frame.f_code for frame in stacks.frames()}
 
     def step_that_writes(self, parameter: torch.Tensor) -> ForeignStep | None:
         if not isinstance(parameter, torch.nn.Parameter) or len(self._refused) > _MOST_REFUSALS:
@@ -59,7 +59,7 @@ class ForeignOptimizers:
         """Those that began after the backward, innermost first."""
         for frame in stacks.frames():
             code = frame.f_code
-            if (id(frame), id(code)) in self._around_backward:
+            if self._around_backward.get(id(frame)) is code:
                 continue
             is_plain_call = code.co_argcount and not code.co_flags & _NO_PLAIN_CALL
             if is_plain_call and stacks.owner(code.co_filename) is not Owner.PLATFORM:

@@ -144,7 +144,7 @@ class Gradients:
         measured = {bit: gradient for bit, gradient in filled.items() if bit & measure}
         magnitudes = dict(zip(measured, values.magnitudes(list(measured.values())), strict=True))
         # A fresh gradient of zeros is still there: a loss with a weight of zero has left it, and will leave more.
-        zeroed = sum(bit for bit, size in magnitudes.items() if size == 0) & ~self.unstepped
+        zeroed = zeros_among(magnitudes) & ~self.unstepped
         if empty := self.has_grad & mask & (~sum(filled) | zeroed):
             self._note("clear", None, empty)
         if kept := self.has_grad & mask & ~self.unstepped:
@@ -168,7 +168,7 @@ class Gradients:
 
     def stamp(self, mask: Mask) -> Stamps:
         self.claim(mask)
-        return {bit: _stamp(tensor.grad) for bit, tensor in self._alive(mask)}
+        return {bit: _stamp(tensor.grad) for bit, tensor in self._tensors.live_leaves(mask)}
 
     def accumulation(self, backward: Backward, before: Stamps) -> Mask:
         """Report the leaves whose `.grad` has changed since `before`, and bring that up to date."""
@@ -181,7 +181,8 @@ class Gradients:
             self.since_any_step |= changed
             self.accumulated |= changed & self._tensors.parameters
             self._addresses = {}
-            self._sources = {bit: source for bit, source in self._sources.items() if not bit & changed}
+            if self._sources:
+                self._sources = {bit: source for bit, source in self._sources.items() if not bit & changed}
             self._sink.emit(GradAccumulated(backward, self._tensors.leaves(changed)))
         return changed
 
@@ -192,7 +193,7 @@ class Gradients:
             run.stamps.update(part)
 
     def sources_of(self, mask: Mask) -> Mask:
-        return union(source for bit, source in self._sources.items() if bit & mask)
+        return union(source for bit, source in self._sources.items() if bit & mask) if self._sources else 0
 
     def stepped(self, mask: Mask, sizes: dict[Mask, float]) -> None:
         """`sizes` are those of the gradients before the step."""
@@ -277,11 +278,12 @@ class Gradients:
     def claimed(self, mask: Mask) -> dict[Mask, torch.Tensor]:
         """The gradients that are set, of the leaves that this thread has claimed. Another may be clearing the rest."""
         with _lock:
-            leaves = self._alive(mask & self._claims.get(threading.get_ident(), 0))
+            leaves = self._tensors.live_leaves(mask & self._claims.get(threading.get_ident(), 0))
             return {bit: gradient for bit, leaf in leaves if (gradient := leaf.grad) is not None}
 
-    def _alive(self, mask: Mask) -> list[tuple[Mask, torch.Tensor]]:
-        return [(info.bit, t) for info in self._tensors.each(mask) if (t := info()) is not None and t.is_leaf]
+
+def zeros_among(magnitudes: dict[Mask, float]) -> Mask:
+    return 0 if all(magnitudes.values()) else sum(bit for bit, size in magnitudes.items() if size == 0)
 
 
 def _is_everything(index: object) -> bool:

@@ -51,10 +51,9 @@ class StepEffects:
                 looks.append((bit, values.checksum(smallest)))
                 tracked.described.moves_unseen |= looks[-1] != looks[0]
 
-    def frozen(self, magnitudes: dict[Mask, float]) -> dict[Mask, int | None]:
+    def frozen(self, with_zero_gradient: Mask) -> dict[Mask, int | None]:
         """Checksums of the frozen parameters that still have a `.grad` of zeros, and so are stepped."""
         found = {}
-        with_zero_gradient = sum(bit for bit, size in magnitudes.items() if size == 0)
         for info in self._tensors.each(self._tensors.flagged & with_zero_gradient):
             if (tensor := info()) is not None and not tensor.requires_grad and self._frozen_looks[info.bit] < 2:
                 self._frozen_looks[info.bit] += 1
