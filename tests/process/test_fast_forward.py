@@ -146,9 +146,30 @@ def test_the_report_begins_below_a_progress_bar(project, graphcheck_run):
     assert "\nerror[step-before-backward]" in graphcheck_run("--fail-fast", "train.py").err
 
 
+def test_no_baseline_is_written_if_a_later_phase_was_not_reached(project, graphcheck_run):
+    path = project("""
+        net = nn.Linear(3, 1)
+        opt = torch.optim.SGD(net.parameters(), 0.01)
+        batches = []
+        for step in range(10_000):
+            batches.append(torch.randn(4, 3))
+            loss = net(batches[-1]).square().mean()
+            if step > 5000:
+                loss = loss + net(batches[step - 10]).square().mean()
+            opt.zero_grad()
+            loss.backward()
+            opt.step()
+    """)
+    ran = graphcheck_run("--baseline", "flow.toml", "--update-baseline", path.name)
+    assert "flow.toml was not written, because not all later phases were reached" in ran.err
+    assert ran.status == 2 and not list(path.parent.rglob("flow.toml"))
+
+
 def test_fix_repairs_a_late_phase(project):
     path = project(LOOP.replace("100_000", "50_003"), prelude=GAN)
     ran = command_in_forks(path, "fix", "--apply")
     assert (ran.status, ran.json["repair"]["verdict"], ran.json["repair"]["applied"]) == (0, "exact", True), ran.err
+    assert path.read_text().count("if step >= 50_000") == 2
+    assert "compared, with 1 later phase\n" in ran.err
     path.write_text(path.read_text().replace("range(50_003)", "range(49_997, 50_003)"))
     assert subprocess.run([sys.executable, path], capture_output=True).returncode == 0

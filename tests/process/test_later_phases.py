@@ -476,6 +476,20 @@ def test_a_crash_of_the_scripts_own_after_a_jump_is_no_failure(project):
     assert len(observed.result.unreached) == 1
 
 
+@pytest.mark.parametrize(("second", "phases"), [("step > 2000", 1), ("step > 4000", 2)])
+def test_a_condition_that_is_written_twice_is_one_phase(second, phases, project):
+    source = f"""
+        for step in range(10_000):
+            if step > 2000:
+                train()
+            train()
+            if {second}:
+                train()
+    """
+    observed, _ = fast_forwarded(project(source, prelude=NET))
+    assert len(observed.result.fast_forward.phases) == phases
+
+
 def test_a_second_run_that_reaches_no_phase_leaves_the_result_partial():
     first = Result(backwards=6, steps={"opt": 6}, ending=Ending.STEPS_TAKEN)
     assert later_phases.joined(first, Result().ended(Ending.CRASHED, None, "OSError: no network")).is_partial

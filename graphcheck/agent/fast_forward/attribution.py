@@ -46,7 +46,7 @@ class Attribution:
                 phases.append(start.span)
         phases += [finding.phase for finding in findings if finding.phase]
         fast_forward = FastForward(
-            phases=tuple(dict.fromkeys(phases)),
+            phases=self._distinct(phases),
             iterations=controller.trained_iterations,
             goal=controller.goal,
             is_complete=controller.is_complete,
@@ -54,6 +54,14 @@ class Attribution:
             withdrawn=frozenset(self._first_seen).difference(finding.identity for finding in result.findings),
         )
         return replace(result, findings=findings, fast_forward=fast_forward)
+
+    def _distinct(self, spans: list[Span]) -> tuple[Span, ...]:
+        """One condition that is written twice, as by a repair that moves a step, begins one phase."""
+        began = {start.span: start.trained_iterations for start in reversed(self._controller.phase_starts)}
+        phases: dict[tuple[str, int], Span] = {}
+        for span in spans:
+            phases.setdefault((phrases.code(span), began[span]), span)
+        return tuple(phases.values())
 
     def _cause(self, finding: Finding) -> PhaseStart | None:
         frames = [finding.blame, *(frame for site in finding.sites if site for frame in site.frames)]
