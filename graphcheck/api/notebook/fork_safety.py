@@ -8,6 +8,7 @@ import os
 import socket
 import stat
 import sys
+import tempfile
 import threading
 import traceback
 from collections.abc import Iterator
@@ -87,7 +88,8 @@ def _stand_in(descriptor: int, status: os.stat_result, access: int) -> int:
     # Even a reader shares its position with the kernel.
     own = reader = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)
     if access == os.O_RDWR:
-        own = os.memfd_create("copy")
+        with tempfile.TemporaryFile() as copy:  # conda's Python has no `memfd_create`
+            own = os.dup(copy.fileno())
         while os.sendfile(own, reader, None, 1 << 24):
             pass
         os.close(reader)

@@ -61,9 +61,11 @@ class KernelFork:
         signal.set_wakeup_fd(-1)
         for number in system.STOP_SIGNALS:
             signal.signal(number, signal.SIG_DFL)
-        fork_safety.cut_off()
-        for descriptor, name in enumerate(outputs, 1):
-            os.dup2(os.open(name, os.O_WRONLY | os.O_APPEND), descriptor)
+        try:
+            fork_safety.cut_off()
+        finally:  # or nobody would see why that has failed
+            for descriptor, name in enumerate(outputs, 1):
+                os.dup2(os.open(name, os.O_WRONLY | os.O_APPEND), descriptor)
         self._leave_jupyter()
         os.environ.clear()
         os.environ.update(environment)
