@@ -9,10 +9,12 @@ from itertools import takewhile
 from types import ModuleType
 
 from graphcheck.agent.imports import when_imported
-from graphcheck.agent.torch_api.file_functions import COMPILER
+from graphcheck.agent.torch_api.file_functions import COMPILER, GENERATED_MODULE
 from graphcheck.base.events import PACKAGE_FOLDER
 from graphcheck.base.import_record import ImportRecord
 from graphcheck.base.settings import HELPERS_ALLOWED
+
+_LEFT_OUT = ("__main__", "__mp_main__", GENERATED_MODULE)
 
 
 def watch(tell: Callable[[ImportRecord], None]) -> None:
@@ -37,7 +39,7 @@ def _packages() -> dict[str, str | None]:
     """Less the script and graphcheck. A lazy module would import what it stands for if it were asked for its file."""
     found = {}
     for name, module in list(sys.modules.items()):
-        if "." not in name and issubclass(type(module), ModuleType) and name not in ("__main__", "__mp_main__"):
+        if "." not in name and issubclass(type(module), ModuleType) and name not in _LEFT_OUT:
             file = object.__getattribute__(module, "__dict__").get("__file__")
             if not str(file).startswith(PACKAGE_FOLDER):
                 found[name] = file

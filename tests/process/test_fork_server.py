@@ -89,7 +89,8 @@ def test_the_server_leaves_out_a_project_that_is_installed_for_editing(project, 
         (packages / installed.name).symlink_to(installed)
     (packages / "project.pth").write_text(os.getcwd())
     words = [tmp_path / "venv/bin/python", *command("run", "train.py")[1:]]
-    done = subprocess.run(words, env=os.environ | {"GRAPHCHECK_DEBUG": "1"}, capture_output=True, text=True)
+    settings = {"GRAPHCHECK_DEBUG": "1", "LD_LIBRARY_PATH": f"{sys.prefix}/lib"}  # conda's torch has libraries there
+    done = subprocess.run(words, env=os.environ | settings, capture_output=True, text=True)
     assert "forked: True" in done.stderr and "error[inplace-overwrite]" in done.stderr, done.stderr
     assert not os.path.exists("log.txt")
 

@@ -18,3 +18,5 @@ MAPPERS = (("UntypedStorage.from_file", 0, "filename"), ("from_file", 0, "filena
 EXTENSION_FOLDER = "_get_build_directory"
 COMPILING_MODULES = ("torch.utils.cpp_extension", "torch._inductor")  # these start a compiler
 COMPILER = "torch._dynamo"  # every optimizer imports it
+# Some versions, such as 2.5, write this module into a new temporary folder each time that they are imported.
+GENERATED_MODULE = "_remote_module_non_scriptable"
