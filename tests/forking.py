@@ -26,8 +26,11 @@ class _Fork:
         self.pid = os.fork()
         if not self.pid:
             signal.alarm(SECONDS_FOR_A_FORK)  # a fork inherits no alarm, and would keep the test waiting
-            with _silenced():
-                os._exit(_run(launch, channel))
+            try:
+                with _silenced():
+                    os._exit(_run(launch, channel))
+            finally:  # it must never return into the tests
+                os._exit(1)
         while os.getsid(self.pid) != self.pid and self.poll() is None:  # or a run that is dropped at once is not found
             time.sleep(0.001)
 

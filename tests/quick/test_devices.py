@@ -12,6 +12,7 @@ from torch import nn
 import graphcheck
 from graphcheck.agent import compilation
 from graphcheck.agent.fast_forward import trainer
+from graphcheck.agent.record.readers import values
 from graphcheck.agent.record.readers.nodes import needed_for
 from graphcheck.agent.torch_api import internals
 from graphcheck.base.system import macos
@@ -158,6 +159,28 @@ def test_an_error_that_the_device_gives_at_our_wait_is_not_called_a_fault_of_our
 
     assert "fault of graphcheck" not in str(report)
     assert ("no memory left" in str(report)) != reaches_program
+
+
+@pytest.mark.parametrize("reader", ["norm", "is_non_finite"])
+def test_a_look_that_fails_inside_the_backward_does_not_end_it_or_become_a_finding(reader, project, monkeypatch):
+    real = getattr(values, reader)
+
+    def read(tensor):
+        if internals.current_node() is not None:
+            raise torch.cuda.OutOfMemoryError("CUDA")
+        return real(tensor)
+
+    monkeypatch.setattr(values, reader, read)
+    path = project(f"""{SET_UP}
+    for _ in range(4):
+        optimizer.zero_grad()
+        net(torch.randn(3, 4)).exp().mean().backward()
+        optimizer.step()
+    """)
+    observed = observe_here(path)
+
+    assert (observed.error, observed.findings, observed.result.backwards) == (None, (), 4), observed.text
+    assert "no memory left" in observed.text and not observed.result.internal_error
 
 
 def test_a_replica_on_a_thread_of_its_own_has_the_line_of_its_caller(check):

@@ -98,7 +98,7 @@ APPLY_CALLS_SUPER = isinstance(vars(torch.autograd.Function)["apply"], classmeth
 _APPLIER = _require("torch.autograd.function._SingleLevelFunction") if APPLY_CALLS_SUPER else torch.autograd.Function
 
 # In 2.3 `x[i] = y` goes past function modes. So does `x[i]`, but a patch of that would make tensors pass for sequences.
-MODES_SEE_ASSIGNMENT = torch.__version__ >= "2.4"
+MODES_SEE_INDEXING = torch.__version__ >= "2.4"
 
 _CLIPPING = torch.nn.utils.clip_grad
 # From 2.6 `clip_grad_norm_` ends in a helper, which even a name that was imported earlier reaches.
@@ -157,7 +157,7 @@ PATCHES: dict[str, tuple[Any, str]] = {
     "module_attribute": (torch.nn.Module, "__setattr__"),
     "parameter_attribute": (torch.nn.Parameter, "__setattr__"),
 }
-if not MODES_SEE_ASSIGNMENT:
+if not MODES_SEE_INDEXING:
     PATCHES["assignment"] = torch.Tensor, "__setitem__"
 if torch.distributed.is_available():
     # DDP averages only a backward that this call has announced. Lightning makes it by itself.
@@ -166,6 +166,8 @@ if torch.distributed.is_available():
 
 # Before 2.10 a slot does not tell what was packed into it, so a hook on one slot cannot be chained to ours.
 SLOTS_SHOW_CONTENT = hasattr(SavedTensor, "data")
+# Before 2.5 a node does not tell the shapes of the gradients that it takes, so only the engine can run it.
+NODES_SHOW_SHAPES = torch.__version__ >= "2.5"
 # Before 2.8 there is no way to ask which saved-tensor hooks are in force.
 SHOWS_ACTIVE_HOOKS = hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks")
 # Before 2.7 collectives go past function modes, and raise no version counter either.
@@ -324,12 +326,12 @@ def function_of(node: Any) -> Any:
     return getattr(node, "_forward_cls", None)
 
 
-def shape_taken_by(node: Any, index: int) -> tuple[int, ...]:
-    """Of one result of the op that made this node. It is empty for a nested tensor, and where torch does not tell."""
+def shape_taken_by(node: Any, index: int) -> tuple[int, ...] | None:
+    """Of one result of the op that made this node. None for a nested tensor, and where torch does not tell."""
     try:
         return tuple(int(size) for size in node._input_metadata[index].shape)
     except (RuntimeError, AttributeError, IndexError):
-        return ()
+        return None
 
 
 def is_custom_backward_frame(frame: FrameType) -> bool:

@@ -130,7 +130,7 @@ class Operand(NamedTuple):
 
     edge: int  # its place among the tensors that the node hands gradient to
     position: int | None  # among the arguments of a custom Function
-    shape: tuple[int, ...]
+    shape: tuple[int, ...] | None  # None where torch does not tell
     leaves: Leaves  # that it was computed from
     is_leaf: bool
     made_at: Site | None

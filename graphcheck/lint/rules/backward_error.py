@@ -79,7 +79,7 @@ def explained(failure: FailedBackward) -> Finding:
         blame=blame.span,
         use=failure.site.span,
         silent=False,
-        tensors=tuple(Tensor(_variable(each, node), each.shape) for each in operands),
+        tensors=tuple(Tensor(_variable(each, node), each.shape) for each in operands if each.shape is not None),
         fixes=fixes,
         labels=tuple(marks),
         notes=tuple(notes),
@@ -108,7 +108,9 @@ def _variable(operand: Operand, node: FailedNode | None) -> str | None:
 
 def _told(node: FailedNode, operand: Operand) -> str:
     """As in `scales = scene.log_scales.exp() [10, 3]`."""
-    text = f"{_variable(operand, node) or 'a tensor'} {phrases.shape(operand.shape)}"
+    text = _variable(operand, node) or "a tensor"
+    if operand.shape is not None:
+        text += f" {phrases.shape(operand.shape)}"
     parameters: Leaves = frozenset(leaf for leaf in operand.leaves if leaf.name)
     if not operand.is_leaf and parameters and phrases.networks(parameters) not in text:
         text += f" (from {phrases.networks(parameters)})"

@@ -184,13 +184,13 @@ class BackwardHook:
             self._weight_writes.backward_begins(run.backward, receivers)
             self._step_effects.look_for_unseen_steps(receivers)
             if receivers & self._step_effects.idle or run in self._idle_traces:
-                self._idle_traces.setdefault(run, GradientTrace(self._tensors)).follow(roots)
+                self._idle_traces.setdefault(run, GradientTrace(self._tensors)).follow(roots, self._sink)
         elif wanted:
             self._tensors.differentiated |= wanted.upstream
         if run.backward.built < context.reads_until or torch.is_anomaly_enabled():
-            self._tracers.setdefault(run, NonFiniteTracer(self._tensors)).follow(roots)
+            self._tracers.setdefault(run, NonFiniteTracer(self._tensors)).follow(roots, self._sink)
         if creates_graph and run.depth == 1:
-            self._taggers[run] = SecondOrderTagger(run.backward, roots)
+            self._taggers[run] = SecondOrderTagger(run.backward, roots, self._sink)
         return run
 
     def _leaves_among(self, inputs: Any) -> Mask:

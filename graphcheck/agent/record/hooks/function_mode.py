@@ -107,7 +107,7 @@ class FunctionMode(TorchFunctionMode):
     def install(self, undo: ExitStack) -> None:
         internals.patch(undo, "has_torch_function", self._hide)
         internals.patch(undo, "as_subclass", lambda native: self._bring_here(self._keeping_cuts(native)))
-        if not internals.MODES_SEE_ASSIGNMENT:
+        if not internals.MODES_SEE_INDEXING:
             internals.patch(undo, "assignment", self._bring_here)
 
     def _bring_here(self, native: Callable[..., Any]) -> Callable[..., Any]:

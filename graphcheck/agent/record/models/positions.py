@@ -5,6 +5,7 @@ from __future__ import annotations
 from graphcheck.agent.record.models import ops
 from graphcheck.agent.record.models.replay import NoVerdict
 from graphcheck.agent.record.models.trace import Difference, TracedOp
+from graphcheck.agent.torch_api import internals
 from graphcheck.base import op_names
 
 
@@ -18,7 +19,8 @@ def first_crossing(difference: Difference, length: int, unchanged: slice) -> Tra
         if not op.name or op.name in ops.LOOKUPS:
             continue
         for result in op.results:
-            moved = difference.moved(result) if result.is_needed else None
+            may_be_index = not (result.is_float or internals.MODES_SEE_INDEXING)
+            moved = difference.moved(result) if result.is_needed or may_be_index else None
             if moved is None or not moved.any():
                 continue
             if not result.is_float and any(operand.is_float for operand in op.operands):

@@ -22,6 +22,7 @@ from graphcheck.agent.record.readers.stacks import Stack
 from graphcheck.agent.record.readers.values import is_array, storage_of
 from graphcheck.agent.record.state.graph import node_of, op_of
 from graphcheck.agent.record.state.op import Mask, Op, union
+from graphcheck.agent.record.state.sink import Sink
 from graphcheck.agent.record.state.tensors import TensorTable
 from graphcheck.agent.torch_api import internals
 
@@ -96,7 +97,8 @@ class Storages:
 class Tape:
     """Is shown the calls of one thread while `is_on`, which is for one step of each model."""
 
-    def __init__(self, tensors: TensorTable) -> None:
+    def __init__(self, sink: Sink, tensors: TensorTable) -> None:
+        self._sink = sink
         self._tensors = tensors
         self.is_on = False
         self.clear()
@@ -186,7 +188,7 @@ class Tape:
     def _follow(self, loss: Loss, result: torch.Tensor) -> None:
         if (node := node_of(result)) is not None:
             self.losses.append(loss)
-            node.register_prehook(partial(_note_gradient, loss))
+            node.register_prehook(self._sink.guarded(partial(_note_gradient, loss)))
 
     def _note_index(self, index: torch.Tensor) -> None:
         """`inputs[rows], labels[rows]` draws a batch, if the rows are in no order."""
@@ -256,8 +258,7 @@ def _picks_classes(scores: torch.Tensor, index: torch.Tensor) -> bool:
 def _note_gradient(loss: Loss, gradients: tuple[Any, ...]) -> None:
     """A loss that no backward passes through is a metric, and an element without gradient is masked."""
     loss.is_trained = True
-    with internals.without_torch_function():
-        for gradient in tensors_in(gradients[:1]):
-            if gradient.dim() and is_array(gradient) and storage_of(gradient) is not None:
-                counted = gradient != 0
-                loss.counted = counted if loss.counted is None else loss.counted | counted
+    for gradient in tensors_in(gradients[:1]):
+        if gradient.dim() and is_array(gradient) and storage_of(gradient) is not None:
+            counted = gradient != 0
+            loss.counted = counted if loss.counted is None else loss.counted | counted

@@ -91,6 +91,15 @@ class Sink:
         """For our own look at tensors: no mode, subclass, tracer or compiler sees it, and a failure stays with us."""
         return _Guard(self)
 
+    def guarded(self, hook: Callable[..., None]) -> Callable[..., None]:
+        """For a hook of ours on a node, whose exception would end the program's backward."""
+
+        def run(*gradients: Any) -> None:
+            with _Guard(self):
+                hook(*gradients)
+
+        return run
+
 
 class _Guard:
     """Hides a block of our code from modes, tracers and compilers, and reports its exception to the sink.

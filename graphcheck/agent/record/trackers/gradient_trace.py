@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from graphcheck.agent.record.readers.nodes import FLAT_NODES
 from graphcheck.agent.record.state.graph import KEY, unwrapped, walk, walk_ops
 from graphcheck.agent.record.state.op import Mask, Op
 from graphcheck.agent.record.state.saves import Save
+from graphcheck.agent.record.state.sink import Sink
 from graphcheck.agent.record.state.tensors import TensorTable
 from graphcheck.agent.torch_api import internals
 from graphcheck.base.events import Leaf, Leaves, LossReason, LostGradient, Site
@@ -68,30 +69,37 @@ class GradientTrace:
         self._zeros: Mask = 0  # of those, the matrices and kernels that are all zero
         self._forks: list[Any] = []
         self._handles: list[Any] = []
+        self.has_gaps = False  # a hook has failed, as for lack of memory, so gradient may have flowed unseen
         self.met_a_layer = False
 
     def learn_ops(self, roots: list[Any]) -> None:
         self._ops.update(walk_ops(roots))
 
-    def follow(self, roots: list[Any]) -> None:
+    def follow(self, roots: list[Any], sink: Sink) -> None:
         """Hook the real backward. One that it runs inside itself, as a reentrant checkpoint does, is added too."""
         for node, op in walk_ops(roots):
             if node in self._ops:
                 continue
             self._ops[node] = op
             if hasattr(node, "variable"):
-                self._handles.append(node.register_prehook(partial(self._before_leaf, node)))
+                self._handles.append(node.register_prehook(sink.guarded(partial(self._look, self._before_leaf, node))))
             else:
-                self._handles.append(node.register_hook(partial(self._after_node, node)))
+                self._handles.append(node.register_hook(sink.guarded(partial(self._look, self._after_node, node))))
+
+    def _look(self, hook: Callable[..., None], *arguments: Any) -> None:
+        try:
+            if not self.has_gaps:
+                hook(*arguments)
+        except Exception:
+            self.has_gaps = True
+            raise
 
     def _before_leaf(self, node: Any, given: Gradients) -> None:
-        with internals.without_torch_function():
-            self.arrive(node, given[0], earlier=node.variable.grad)
+        self.arrive(node, given[0], earlier=node.variable.grad)
 
     def _after_node(self, node: Any, results: Gradients, given: Gradients) -> None:
-        with internals.without_torch_function():
-            self.receive(node, given)
-            self.send(node, given, results)
+        self.receive(node, given)
+        self.send(node, given, results)
 
     def receive(self, node: Any, given: Gradients) -> bool:
         """Whether any of it is more than zeros and noise."""
@@ -154,6 +162,8 @@ class GradientTrace:
         """The norms of those of the leaves that got gradient, and the places where that of the others was lost."""
         for handle in self._handles:
             handle.remove()
+        if self.has_gaps:
+            return {}, ()
         tensors = self._tensors
         norms = {}
         for info in tensors.each(reached & sum(self._norms)):
@@ -256,8 +266,8 @@ def _kind_of_fork(node: Any) -> LossReason:
     """Parts also cancel at a minimum, which training may leave. These two cancel wherever the weights are."""
     edges = [unwrapped(edge) for edge in node.next_functions if edge[0] is not None]
     if len(edges) == 2:
-        first, second = (internals.input_metadata(child)[number].shape for child, number in edges)
-        if node.name().startswith("DivBackward") and first == second:
+        first, second = (internals.shape_taken_by(*edge) for edge in edges)
+        if node.name().startswith("DivBackward") and first is not None and first == second:
             return "ratio"
         if node.name().startswith("SubBackward") and edges[0][0].name() == edges[1][0].name():
             return "difference"

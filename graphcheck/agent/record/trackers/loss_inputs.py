@@ -134,7 +134,7 @@ def _last_layer(tensor: torch.Tensor) -> tuple[str, Shape]:
     while node is not None:
         op = node.metadata.get(KEY)
         if op and op.name not in op_names.KEEP_ORDER:
-            return op.name, internals.shape_taken_by(node, number)
+            return op.name, internals.shape_taken_by(node, number) or ()
         node, number = node.next_functions[0] if node.next_functions else (None, 0)
     return "", ()
 

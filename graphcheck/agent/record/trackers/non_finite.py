@@ -13,6 +13,7 @@ from graphcheck.agent.record.readers.stacks import Stack
 from graphcheck.agent.record.state.context import Context, RunningBackward
 from graphcheck.agent.record.state.graph import KEY, walk_ops
 from graphcheck.agent.record.state.op import Mask, Op
+from graphcheck.agent.record.state.sink import Sink
 from graphcheck.agent.record.state.tensors import TensorTable
 from graphcheck.agent.torch_api import internals
 from graphcheck.base.events import Leaf, Site
@@ -29,21 +30,21 @@ class NonFiniteTracer:
         self.makers: list[tuple[Any, tuple[str, Stack | None]]] = []  # the nodes that made some, with their origin
         self._latest: tuple[str, Stack | None] | None = None
 
-    def follow(self, roots: list[Any]) -> None:
+    def follow(self, roots: list[Any], sink: Sink) -> None:
         for node, op in walk_ops(roots):
             if not hasattr(node, "variable"):
-                self._handles.append(node.register_hook(partial(self._after_node, op.stack if op else None)))
+                hook = partial(self._after_node, op.stack if op else None)
+                self._handles.append(node.register_hook(sink.guarded(hook)))
 
     def _after_node(self, stack: Stack | None, results: tuple[Any, ...], given: tuple[Any, ...]) -> None:
         node = internals.current_node()
         self.finished.add(node)
-        with internals.without_torch_function():
-            non_finite = [index for index, result in enumerate(results) if _is_non_finite(result)]
-            if not non_finite:
-                return
-            inherited = self._origins.get(node)
-            if inherited is None and any(map(_is_non_finite, given)):
-                return  # it came from outside the graph
+        non_finite = [index for index, result in enumerate(results) if _is_non_finite(result)]
+        if not non_finite:
+            return
+        inherited = self._origins.get(node)
+        if inherited is None and any(map(_is_non_finite, given)):
+            return  # it came from outside the graph
         self._latest = inherited or (node.name(), stack)
         if not inherited:
             self.makers.append((node, self._latest))
@@ -68,9 +69,9 @@ class NonFiniteTracer:
         }
 
 
-def hook_singular_nodes(context: Context, op: Op, root: Any) -> None:
+def hook_singular_nodes(context: Context, sink: Sink, op: Op, root: Any) -> None:
     """At forward time, so that the backward need not walk the graph."""
-    hook = partial(_after_singular_node, context, op.stack, op.upstream)
+    hook = sink.guarded(partial(_after_singular_node, context, op.stack, op.upstream))
     pending = [root]
     for node in pending:
         node.register_hook(hook)
@@ -79,10 +80,9 @@ def hook_singular_nodes(context: Context, op: Op, root: Any) -> None:
 
 
 def _after_singular_node(context: Context, stack: Stack | None, leaves: Mask, results: Any, given: Any) -> None:
-    with internals.without_torch_function():
-        run = context.backward()
-        if run and any(map(_is_non_finite, results)) and not any(map(_is_non_finite, given)):
-            run.singular_nodes.append((internals.current_node().name(), stack, leaves))
+    run = context.backward()
+    if run and any(map(_is_non_finite, results)) and not any(map(_is_non_finite, given)):
+        run.singular_nodes.append((internals.current_node().name(), stack, leaves))
 
 
 def origins_at_singular_nodes(run: RunningBackward, tensors: TensorTable) -> dict[Leaf, tuple[str, Site | None]]:

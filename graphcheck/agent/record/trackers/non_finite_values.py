@@ -20,6 +20,7 @@ from graphcheck.agent.record.state.context import Context
 from graphcheck.agent.record.state.graph import in_forward_order, node_of, op_of, roots_of, walk_ops
 from graphcheck.agent.record.state.op import Op
 from graphcheck.agent.record.state.saves import Save
+from graphcheck.agent.record.state.sink import Sink
 from graphcheck.agent.record.state.tensors import TensorTable
 from graphcheck.agent.record.trackers import non_finite
 from graphcheck.agent.record.trackers.names import NameFinder
@@ -34,6 +35,7 @@ class NonFiniteValues:
     """Marks each tensor that holds NaN or inf with the op at which that began, to explain such a loss."""
 
     _context: Context
+    _sink: Sink
     _tensors: TensorTable
     _names: NameFinder
 
@@ -62,7 +64,7 @@ class NonFiniteValues:
         if not outputs or _is_regular(op, args):
             return
         if op.name.strip("_") in SINGULAR and (node := node_of(outputs[0])) is not None:
-            non_finite.hook_singular_nodes(self._context, op, node)
+            non_finite.hook_singular_nodes(self._context, self._sink, op, node)
         self.made(op, outputs, inputs, args, kwargs)
         if self._known(outputs[0]):
             self._read_every_op()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from graphcheck.agent.record.readers.stacks import Stack
 from graphcheck.agent.record.state.graph import KEY, node_of, walk_ops
-from graphcheck.agent.torch_api import internals
+from graphcheck.agent.record.state.sink import Sink
 from graphcheck.base.events import Backward, Site
 
 _DERIVED_KEY = "graphcheck.derived"
@@ -29,7 +29,7 @@ def derived_from(node: Any) -> Derived | None:
 class SecondOrderTagger:
     """Hooks the nodes of one backward with `create_graph=True`, and tags the nodes that each of them makes."""
 
-    def __init__(self, backward: Backward, roots: list[Any]) -> None:
+    def __init__(self, backward: Backward, roots: list[Any], sink: Sink) -> None:
         self._clock = backward.clock
         self._handles: list[Any] = []
         self._known: set[Any] = set()
@@ -40,11 +40,11 @@ class SecondOrderTagger:
             name, stack = (op.name, op.stack) if op else (node.name(), None)
             if earlier := derived_from(node):  # a third derivative still belongs to the forward's line
                 name, stack = earlier.op, earlier.stack
-            self._handles.append(node.register_hook(partial(self._tag, Derived(name, stack, backward.site))))
+            hook = partial(self._tag, Derived(name, stack, backward.site))
+            self._handles.append(node.register_hook(sink.guarded(hook)))
 
     def _tag(self, derived: Derived, results: tuple[Any, ...], given: tuple[Any, ...]) -> None:
-        with internals.without_torch_function():
-            waiting = [node_of(result) for result in results if result is not None]
+        waiting = [node_of(result) for result in results if result is not None]
         while waiting:
             node = waiting.pop()
             if node is None or node in self._known or hasattr(node, "variable"):

@@ -146,7 +146,7 @@ class TermMeter:
         if watch:
             self._watches[run] = watch
         if run in self._watches:
-            self._watches[run].trace.follow(roots)
+            self._watches[run].trace.follow(roots, self._sink)
 
     def returned(self, run: RunningBackward, inputs: Any, gradients: Any) -> None:
         """`autograd.grad` runs no node for its inputs."""
@@ -160,6 +160,8 @@ class TermMeter:
             measured = self._finish(run.backward, watch.plan, watch.trace, watch.scale)
             if run.stale_saves:
                 self._give_up(run.backward, "a tensor that it needs has been overwritten")
+            elif watch.trace.has_gaps:
+                self._give_up(run.backward, "some of its gradients could not be read")
             elif completed:
                 self._sink.emit(TermsMeasured(run.backward, measured))
 
@@ -207,6 +209,8 @@ class TermMeter:
         return self._sink.emit(TermsMeasured(backward, tuple(measured)))
 
     def _obstacle(self, plans: list[_Plan], reruns: bool) -> str | None:
+        if not internals.NODES_SHOW_SHAPES:
+            return "a backward for each term takes torch 2.5"
         if len(plans) > _MOST_TERMS:
             return f"it has more than {_MOST_TERMS} terms"
         if any(tracked.described.sharded for tracked in self._optimizers.all()):

@@ -13,6 +13,7 @@ from graphcheck.agent.record.state.op import CutKey
 from graphcheck.agent.record.state.seen_op import SeenOp
 from graphcheck.agent.record.state.sink import Sink
 from graphcheck.agent.record.state.tensors import TensorTable
+from graphcheck.agent.torch_api import internals
 from graphcheck.base.events import Site
 from graphcheck.base.events.evidence import ScoredInTrainMode, Withdrawn
 
@@ -56,7 +57,7 @@ class TrainModeScores:
         self, seen: SeenOp, calls: list[ModuleCall], undone: tuple[Stack, Stack] | None, *, is_new_shape: bool
     ) -> None:
         cuts = [key for key in self._cuts_of(seen.result) if key[0] == "no_grad"]
-        if not cuts:
+        if not cuts or not internals.MODES_SEE_INDEXING:  # or `labels[mask]` would hide that they go into a graph
             return
         layer = calls[0].module
         counted_by = id(layer), seen.stack
