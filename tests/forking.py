@@ -7,6 +7,7 @@ import runpy
 import signal
 import sys
 import tempfile
+import threading
 import time
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
@@ -17,13 +18,16 @@ from graphcheck.cli.main import main
 from graphcheck.runner import fork_server, process
 from tests.support import SECONDS_FOR_A_FORK, Ran, hide_tests, in_fork
 
+_one_fork_at_a_time = threading.Lock()  # filelock, which torch imports, refuses a fork during another
+
 
 class _Fork:
     """As much of `Popen` as the runner uses."""
 
     def __init__(self, launch, scratch, channel):
         self._status = None
-        self.pid = os.fork()
+        with _one_fork_at_a_time:
+            self.pid = os.fork()
         if not self.pid:
             signal.alarm(SECONDS_FOR_A_FORK)  # a fork inherits no alarm, and would keep the test waiting
             try:

@@ -1,6 +1,7 @@
 """The tests whose programs need something that the installed torch lacks, by a pattern for their ids."""
 
 import re
+from importlib.util import find_spec
 
 import torch
 
@@ -45,6 +46,9 @@ LACKS = {
         r"|a cross entropy on (one output|squeezed)|a map of classes that is flattened)",
     ),
     "attention that bears a fully masked row": (torch.__version__ < "2.5", r"inverted padding mask"),
+    "error for these two ops": (torch.__version__ >= "2.16", r"second derivative of cdist|huber_loss have different"),
+    "build lock that outlives its process": (torch.__version__ >= "2.16", r"leaves_no_lock\[mount"),
+    "use for a project's `cuda`": (find_spec("cuda") is not None, r"installed_for_editing"),
     "weights in l1_loss": (torch.__version__ < "2.6", r"ok_weighted_l1_loss"),
     "public fully_shard": (torch.__version__ < "2.6", r"sharded_chunked_loss|\[sharded-parameter\]"),
 }

@@ -63,7 +63,7 @@ def lost_arguments(wrapper):
             dispatches.append(frame)
         # It may arrive at a sibling with the same parameters, as for `unique`.
         is_beside_wrapper = event == "call" and frame.f_globals is wrapper.__globals__
-        if dispatches and is_beside_wrapper and given.keys() <= frame.f_locals.keys():
+        if dispatches and is_beside_wrapper and given.keys() <= set(frame.f_locals):
             arrived.update(frame.f_locals)
             raise Arrived
 
