@@ -3,7 +3,11 @@
 import json
 
 import pytest
+import torch
 
+from graphcheck.agent.record.state.op import Op
+from graphcheck.agent.record.state.tensors import TensorTable
+from graphcheck.agent.record.trackers.vitals.units import Units
 from graphcheck.report import json as json_report
 from graphcheck.report import terminal
 from tests.support import observe_here
@@ -170,3 +174,13 @@ def test_a_term_that_two_optimizers_apply_has_one_value_for_each_step(project):
     observed = observe_here(project(program))
     values = json_report.document(observed.result)["vitals"]["loss"]["shared"]
     assert values == pytest.approx(list(map(float, observed.printed.split())))
+
+
+def test_counting_saturated_values_takes_little_more_memory_than_they_do():
+    result, op = torch.randn(1000, 100).tanh(), Op("tanh", 0)
+    op.nearest = 1
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        Units(TensorTable()).saw(op, result)
+
+    allocated = sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
+    assert 0 < allocated < 1.5 * result.nbytes

@@ -50,7 +50,8 @@ class Units:
                 self._add_rectified(activation, op, result)
             else:
                 middle, reach = _MIDDLE_AND_REACH[op.name]
-                activation.saturated += int(((result - middle).abs() > _SATURATED * reach).sum())
+                is_saturated = (result - middle).abs_() > _SATURATED * reach
+                activation.saturated += int(is_saturated.count_nonzero())  # `sum` would copy it as int64
                 activation.values += result.numel()
 
     def _add_rectified(self, activation: _Activation, op: Op, result: torch.Tensor) -> None:
