@@ -203,7 +203,7 @@ def test_the_page_of_a_crash_has_the_error_and_its_line(project):
 
     text = Path("page.html").read_text()
 
-    assert "mat1 and mat2 shapes" in text and "<mark>   5 | net(torch.ones(3))</mark>" in text
+    assert re.search("RuntimeError: (addmm: )?mat1 and mat2", text) and "<mark>   5 | net(torch.ones(3))</mark>" in text
     assert "no optimizer" not in text
 
 

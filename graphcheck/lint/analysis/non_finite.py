@@ -98,7 +98,7 @@ class NonFiniteSpread:
                 if _has_bad_loss(event):
                     first, length = self._streaks.get(event.site, (event, 0))
                     self._streaks[event.site] = first, length + 1
-                elif self._streaks:
+                else:
                     self._streaks.pop(event.site, None)
             case GradAccumulated():
                 self._of(event.backward).leaves.update([leaf for leaf in event.leaves if leaf.is_parameter])

@@ -37,18 +37,16 @@ class Gathers:
         began: list[Any] = []
 
         def before(upstream: tuple[Any, ...]) -> None:
-            with self._sink.guard():
-                began[:] = _collectives_so_far(), tuple(map(digest, upstream))
+            began[:] = _collectives_so_far(), tuple(map(digest, upstream))
 
         def after(gradients: tuple[Any, ...], _: object) -> None:
-            with self._sink.guard():
-                count, upstream = began
-                if count and count == _collectives_so_far() and any(each is not None for each in gradients):
-                    described = custom_functions.describe(function)
-                    self._sink.emit(GatherGradient(described, self._context.site_of(stack), group, number, upstream))
+            count, upstream = began
+            if count and count == _collectives_so_far() and any(each is not None for each in gradients):
+                described = custom_functions.describe(function)
+                self._sink.emit(GatherGradient(described, self._context.site_of(stack), group, number, upstream))
 
-        node.register_prehook(before)
-        node.register_hook(after)
+        node.register_prehook(self._sink.guarded(before))
+        node.register_hook(self._sink.guarded(after))
 
 
 def _collectives_so_far() -> int:

@@ -36,9 +36,6 @@ class Observations:
                 self._sink.emit(event)
 
     def _emit_in_backward(self, event: Observed, call: OpCall) -> None:
-        def emit(_gradients: object) -> None:
-            with self._sink.guard():
-                self._sink.emit(event)
-
+        emit = self._sink.guarded(lambda _gradients: self._sink.emit(event))
         for node in dict.fromkeys(roots_of(tensors_in((call.result,)))):
             node.register_prehook(emit)
