@@ -88,7 +88,7 @@ def calls_of_ours(pattern, size):
         calls += event == "call" and frame.f_code.co_filename.startswith(PACKAGE_FOLDER)
 
     check = Check()
-    with check.recording(strict=False, locates_non_finite=False):
+    with check.recording(strict=False, locates_non_finite=True, measures=True, reruns=True, vital_steps=1):
         sys.setprofile(count)
         pattern(size)
         sys.setprofile(None)
@@ -102,7 +102,7 @@ def test_the_number_of_calls_grows_as_the_work_does(pattern):
     def work():
         hide_tests()
         patterns.STEPS = 1
-        return [calls_of_ours(pattern, size) for size in (30, 120)]
+        return [calls_of_ours(pattern, times * patterns.SIZES[pattern]) for times in (1, 4)]
 
     small, large = in_fork(work)
-    assert large < 6 * small
+    assert large < 5 * small

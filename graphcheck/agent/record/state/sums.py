@@ -40,6 +40,13 @@ class Operand:
         op: Op | None = self.node.metadata.get(KEY)
         return op
 
+    def upwards(self) -> Iterator[Operand]:
+        """Itself, and all above it up to the whole loss."""
+        operand: Operand | None = self
+        while operand:
+            yield operand
+            operand = operand.above
+
 
 class Sum(NamedTuple):
     """A loss split into its terms, with the sums and factors that lie above them."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import groupby
 
 from graphcheck.agent.record.readers import stacks
@@ -59,7 +59,7 @@ class _Levels:
         """Factors keep the sum and the position of what they multiply."""
         chains = []
         above: tuple[Level, ...] = ()
-        for _, group in groupby(_upwards(term), lambda operand: (operand.added_by, operand.position)):
+        for _, group in groupby(term.upwards(), lambda operand: (operand.added_by, operand.position)):
             chain = list(group)
             if chain[0] in self._known:
                 above = self._known[chain[0]]
@@ -81,9 +81,3 @@ class _Levels:
         if used_at and added_by and any(constant.is_number and constant.cuts for constant in added_by.constants):
             position = int(term_names.is_on_the_right(used_at, made_at))
         return Level(used_at or self._call, position if added_by else None, made_at, is_scalar)
-
-
-def _upwards(operand: Operand | None) -> Iterator[Operand]:
-    while operand:
-        yield operand
-        operand = operand.above

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import takewhile
 from typing import Any, TypeAlias
 
 import torch
@@ -24,6 +25,7 @@ _DEEPEST_REFERENCE = 8  # ops between a term and its loss function
 _MOST_KNOWN = 256
 
 KnownNames: TypeAlias = dict[object, list[TermName]]
+_LastMade: TypeAlias = dict[tuple[Site | None, Operand], Operand | None]
 
 
 def note(op: Op, result: torch.Tensor, inputs: list[torch.Tensor], args: Args, kwargs: Kwargs) -> None:
@@ -49,8 +51,9 @@ def of_loss(edges: list[Edge], call: Site, known: KnownNames) -> tuple[float | N
             known.clear()
         known[key] = TermLevels(call).names(operands)
     parts: dict[TermId, dict[Op, Operand]] = {}
+    last: _LastMade = {}
     for operand, name in zip(operands, known[key], strict=True):
-        if named := _named_in(operand, name.value_at):
+        if named := _named_in(operand, name.value_at, last):
             op, holder = named
             parts.setdefault(name.id, {})[op] = holder
     terms = {}
@@ -63,18 +66,24 @@ def of_loss(edges: list[Edge], call: Site, known: KnownNames) -> tuple[float | N
     return _total(edges), terms
 
 
-def _named_in(term: Operand, value_at: Site | None) -> tuple[Op, Operand] | None:
+def _named_in(term: Operand, value_at: Site | None, last: _LastMade) -> tuple[Op, Operand] | None:
     """The op whose result has the term's name: the last of those that its line has made."""
-    found = None
-    chain: list[tuple[Op | None, Operand]] = [(sums.without_factors(term), term)]
-    operand: Operand | None = term
-    while operand:
-        chain.append((operand.op, operand))
-        operand = operand.above
-    for op, holder in chain:
-        if op and value_at in (stacks.resolve(op.stack), stacks.resolve_with_libraries(op.stack)):
-            found = op, holder
-    return found
+    holder = _last_made_at(value_at, term, last)
+    op = holder.op if holder else sums.without_factors(term)
+    return (op, holder or term) if op and _is_made_at(value_at, op) else None
+
+
+def _last_made_at(site: Site | None, term: Operand, last: _LastMade) -> Operand | None:
+    """The terms of a long sum share most of their way up, so each part of it is walked once."""
+    way = list(takewhile(lambda operand: (site, operand) not in last, term.upwards()))
+    for operand in reversed(way):
+        above = operand.above and last[site, operand.above]
+        last[site, operand] = above or (operand if operand.op and _is_made_at(site, operand.op) else None)
+    return last[site, term]
+
+
+def _is_made_at(site: Site | None, op: Op) -> bool:
+    return site in (stacks.resolve(op.stack), stacks.resolve_with_libraries(op.stack))
 
 
 def _weighted(op: Op, holder: Operand) -> float:
