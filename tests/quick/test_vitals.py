@@ -176,11 +176,11 @@ def test_a_term_that_two_optimizers_apply_has_one_value_for_each_step(project):
     assert values == pytest.approx(list(map(float, observed.printed.split())))
 
 
-def test_counting_saturated_values_takes_little_more_memory_than_they_do():
-    result, op = torch.randn(1000, 100).tanh(), Op("tanh", 0)
+def test_the_saturated_values_of_a_large_result_are_counted_without_a_copy_of_it():
+    result, op, units = torch.linspace(-4, 4, 5001 * 1000).view(5001, 1000).tanh(), Op("tanh", 0), Units(TensorTable())
     op.nearest = 1
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
-        Units(TensorTable()).saw(op, result)
+        units.saw(op, result)
 
-    allocated = sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
-    assert 0 < allocated < 1.5 * result.nbytes
+    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) < result.nbytes / 4
+    assert units.take()[0].share == int((result.abs() > 0.99).sum()) / result.numel()

@@ -17,6 +17,7 @@ _MIDDLE_AND_REACH = {"tanh": (0, 1), "tanh_": (0, 1), "sigmoid": (0.5, 0.5), "si
 _SATURATED = 0.99  # of the way from the middle to a bound, where the slope is 2% of its largest
 _FEWEST_SAMPLES = 8  # with fewer, many a healthy unit is zero by chance
 _MOST_ACTIVATIONS = 512
+_VALUES_AT_ONCE = 2**20  # so that the temporary copies stay small
 
 
 @dataclass
@@ -49,9 +50,7 @@ class Units:
             if is_rectifier:
                 self._add_rectified(activation, op, result)
             else:
-                middle, reach = _MIDDLE_AND_REACH[op.name]
-                is_saturated = (result - middle).abs_() > _SATURATED * reach
-                activation.saturated += int(is_saturated.count_nonzero())  # `sum` would copy it as int64
+                activation.saturated += _count_saturated(result, *_MIDDLE_AND_REACH[op.name])
                 activation.values += result.numel()
 
     def _add_rectified(self, activation: _Activation, op: Op, result: torch.Tensor) -> None:
@@ -78,3 +77,8 @@ class Units:
             else:  # small batches are taken together
                 self._activations[key] = activation
         return tuple(found)
+
+
+def _count_saturated(result: torch.Tensor, middle: float, reach: float) -> int:
+    parts = result.chunk(1 + result.numel() // _VALUES_AT_ONCE)
+    return int(sum(((part - middle).abs_() > _SATURATED * reach).count_nonzero() for part in parts))
