@@ -1,6 +1,7 @@
-"""The tests that only `make test-all` runs. Each takes many seconds, and CI has others on the same feature."""
+"""The tests that only `make test-all` runs. They take long, and CI has others on the same feature."""
 
 import re
+import zlib
 
 _NAMES = (
     # CI runs one bug and one correct program on two ranks, and each framework once.
@@ -28,13 +29,26 @@ _NAMES = (
     r"test_notebook_commands.py::test_a_(late_conflict|baseline)",
     # CI has the same oracles on fixed programs, and the same guards in one run.
     r"test_nine_in_ten_random_programs",
+    r"test_properties.py::.*\[more seeds",
     r"test_a_background_uploader_sends_nothing_from_the_second_run",
     # CI has one reason not to fork, and compares the script's module with that of a new process.
     r"test_fork_server.py::(.*\[(variable|library)|test_a_spawned)",
     # CI has the same with the current IPython.
     r"test_notebook.py::.*\[colab",
 )
+# Of these long lists of programs, CI runs a third, which is always the same. None is about the safety of files.
+_SAMPLED = (
+    r"test_windows_at_random_calls_raise_no_alarm",
+    r"test_windows_inside_the_programs_own_blocks",
+    r"test_renaming_and_comments_change_nothing",
+    r"test_a_conflict_in_a_later_phase_is_found_and_names",
+    r"test_no_weights.py::test_a_fixture_is_judged",
+    r"test_ranks.py::test_a_correct_program_raises_no_alarm",
+    r"test_a_tempting_or_intricate_program",
+    r"test_the_help_of_a_labelled_case_is_exact",
+)
 
 
 def is_exhaustive(test):
-    return any(re.search(name, test) for name in _NAMES)
+    is_in_sample = zlib.crc32(test.encode()) % 3 == 0
+    return any(re.search(name, test) for name in (_NAMES if is_in_sample else _NAMES + _SAMPLED))

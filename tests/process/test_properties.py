@@ -9,7 +9,7 @@ from graphcheck.agent.check import Check
 from graphcheck.base.events import BackwardEnd
 from tests.random_programs import Program
 
-SEEDS = range(200)
+each_part = pytest.mark.parametrize("seeds", [range(50), range(50, 200)], ids=["first seeds", "more seeds"])
 
 
 def watched(program, *, strict):
@@ -33,9 +33,10 @@ def watched(program, *, strict):
     return outcome, stale.index(True) if any(stale) else None, overwrites
 
 
-def test_an_overwrite_is_reported_exactly_when_and_where_pytorch_raises():
+@each_part
+def test_an_overwrite_is_reported_exactly_when_and_where_pytorch_raises(seeds):
     raised = 0
-    for seed in SEEDS:
+    for seed in seeds:
         program = Program(seed, silent=False)
         failed_at, message, state = program()
         _, reported_at, findings = watched(program, strict=False)
@@ -46,7 +47,7 @@ def test_an_overwrite_is_reported_exactly_when_and_where_pytorch_raises():
         assert (watched_failed_at, watched_message) == (failed_at, message), seed
         assert state is None or all(map(torch.equal, state, watched_state)), seed
         raised += failed_at is not None
-    assert 0.2 < raised / len(SEEDS) < 0.8
+    assert 0.2 < raised / len(seeds) < 0.8
 
 
 def gradients(program):
@@ -55,9 +56,10 @@ def gradients(program):
     return seen
 
 
-def test_a_silent_overwrite_is_reported_exactly_when_and_where_the_gradient_is_wrong():
+@each_part
+def test_a_silent_overwrite_is_reported_exactly_when_and_where_the_gradient_is_wrong(seeds):
     wrong = 0
-    for seed in SEEDS:
+    for seed in seeds:
         program = Program(seed, silent=True)
         with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach().clone(), lambda copy: copy):
             reference = gradients(program)
@@ -69,4 +71,4 @@ def test_a_silent_overwrite_is_reported_exactly_when_and_where_the_gradient_is_w
         assert all(finding.silent for finding in findings), seed
         assert all(map(torch.equal, state, program()[2])), seed
         wrong += wrong_at is not None
-    assert wrong / len(SEEDS) == pytest.approx(0.5, abs=0.3)
+    assert wrong / len(seeds) == pytest.approx(0.5, abs=0.3)
