@@ -68,7 +68,7 @@ def fix(applies: bool, allow_changed: bool, pick: int, **options: Any) -> None:
         other = "; add --pick 2 for the second" if has_second and pick == 1 else ""
         terminal.write([terminal.line((f"nothing was written: {refusal}{other}", "bold"))], sys.stderr)
         sys.exit(result.status)
-    status = _write(proof, has_more=proof is not repair.usable[-1])
+    status = _write(proof, repair.choice_in(proof), has_more=proof is not repair.usable[-1])
     request.write_files(result, repair=described | {"applied": True})
     sys.exit(status)
 
@@ -86,7 +86,7 @@ def _refusal(proof: Proof, exact: list[Proof], applies: bool, allow_changed: boo
     return None if applies else "--apply writes this repair"
 
 
-def _write(proof: Proof, *, has_more: bool) -> int:
+def _write(proof: Proof, choice: int | None, *, has_more: bool) -> int:
     from graphcheck.fixes.apply import apply
     from graphcheck.lint import phrases
     from graphcheck.report import terminal
@@ -96,7 +96,8 @@ def _write(proof: Proof, *, has_more: bool) -> int:
     left = sum(finding.fails for finding in (*proof.remaining, *proof.inherited))
     names = phrases.listed(map(files.shown_path, proof.candidate.sources.edited))
     rest = f"; {phrases.plural(left, 'finding')} left for you to fix" if left else ""
+    which = f" with repair {choice}" if choice else ""
     if has_more:
         rest += "; the repairs that change what is computed take --allow-changed"
-    terminal.write([terminal.line((f"repaired {names}{rest}", "bold" if left else "bold green"))], sys.stderr)
+    terminal.write([terminal.line((f"repaired {names}{which}{rest}", "bold" if left else "bold green"))], sys.stderr)
     return int(bool(left))

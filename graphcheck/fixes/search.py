@@ -41,6 +41,12 @@ class Repair:
     def is_exact_up_to(self, proof: Proof) -> bool:
         return all(each.verdict == "exact" for each in self.chain[: self.chain.index(proof) + 1])
 
+    def choice_in(self, proof: Proof) -> int | None:
+        """Which of two repairs this version holds, counted from 1. None if it is from before any choice."""
+        held = self.chain[: self.chain.index(proof) + 1]
+        choices = (enumerate(attempt.proofs, 1) for attempt in self.attempts if attempt.proofs[1:])
+        return next((number for choice in choices for number, each in choice if each in held), None)
+
 
 def search(
     launch: Launch, diagnosis: Result, select: Callable[[Result], Result], say: Callable[[str], None], pick: int

@@ -112,6 +112,7 @@ def test_shared_parameters_get_two_repairs(project):
     ran = command_in_forks(path, "fix", "--apply", "--allow-changed", "--pick", "2")
     assert (ran.status, ran.json["repair"]["verdict"]) == (0, "changed"), ran.err
     assert "repair 1[exact]" in ran.err and "repair 2[changed]" in ran.err
+    assert "draw any random numbers again" in ran.err and "repaired train.py with repair 2" in ran.err
     assert path.read_text().count("features = net.trunk(images)") == 2
 
 

@@ -56,11 +56,12 @@ def propose(program: Program, conflicts: Sequence[Conflict]) -> Iterator[Edit]:
     steps = phrases.listed(phrases.write(each.write) for each in affected)
     stepped = phrases.networks(all_of(each.written for each in affected))
     sees = "see" if len({conflict.backward.site for conflict in affected}) > 1 else "sees"
+    repeats = "; the repeated lines draw any random numbers again" if seen.difference(*gone.values()) else ""
     yield Edit(
         ", and ".join([f"compute {losses} after {steps}", *_backward_inputs.words(unaffected)]),
         (*splices, *_backward_inputs.restrict(program, unaffected)),
         claim="redone",
-        consequence=f"{losses} now {sees} {stepped} after the update, not before it",
+        consequence=f"{losses} now {sees} {stepped} after the update, not before it{repeats}",
         remedies=REMEDIES,
     )
 

@@ -37,7 +37,8 @@ def propose(program: Program, conflicts: Sequence[Conflict]) -> Iterator[Edit]:
         f"run the forward for {phrases.listed(words)}, after {steps}",
         tuple(splices),
         "redone",
-        f"{losses} now {'see' if words[1:] else 'sees'} {stepped} after the update, not before it",
+        f"{losses} now {'see' if words[1:] else 'sees'} {stepped} after the update, not before it;"
+        " the repeated lines draw any random numbers again",
         remedies=REMEDIES,
     )
 
