@@ -9,6 +9,7 @@ from statistics import median
 
 from graphcheck.base.events import TermValue
 from graphcheck.lint import phrases
+from graphcheck.lint.analysis.model_tests import ModelCoverage
 from graphcheck.lint.findings import Result
 from graphcheck.lint.gradient_map import GradientMap, State
 from graphcheck.lint.vital_signs import VitalSigns, number
@@ -44,13 +45,19 @@ def _examined(result: Result, gradient_map: GradientMap) -> str:
     partly = [model for model in result.models if model.untested]
     unseen = "the quality of your data, or the accuracy"
     if partly:
-        reason = next(iter(partly[0].untested.values()))
-        names = phrases.listed((model.name for model in partly), 2)
-        unseen = f"{'all of ' if partly[0].tested else ''}the forward of {names} ({reason}), {unseen}"
+        unseen = ", ".join([*_untested(partly), unseen])
     elif not tested:
         unseen = f"the model's forward, {unseen}"
     parts = [seen, "the order of the calls", *([f"the forward of {phrases.listed(tested, 2)}"] if tested else [])]
     return f"{phrases.listed(parts)}; not {unseen}"
+
+
+def _untested(models: list[ModelCoverage]) -> Iterator[str]:
+    alike: dict[tuple[bool, str], list[str]] = {}
+    for model in models:
+        alike.setdefault((bool(model.tested), next(iter(model.untested.values()))), []).append(model.name)
+    for (is_in_part, reason), names in alike.items():
+        yield f"{'all of ' if is_in_part else ''}the forward of {phrases.listed(names, 2)} ({reason})"
 
 
 def _losses(signs: VitalSigns) -> str:

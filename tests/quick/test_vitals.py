@@ -75,6 +75,22 @@ def test_a_healthy_run_ends_in_four_lines(lines_of):
     assert headline.startswith("no findings")
 
 
+def test_each_forward_that_was_not_tested_has_its_own_reason(check):
+    text = check("""
+        actor, critic = nn.Linear(4, 2), nn.Linear(4, 1)
+        optimizer = torch.optim.SGD([*actor.parameters(), *critic.parameters()], lr=0.01)
+        for x in torch.randn(4, 8, 4):
+            optimizer.zero_grad()
+            actor_loss, critic_loss = actor(x).square().mean(), F.mse_loss(critic(x), x[:, :1])
+            actor_loss.backward()
+            critic_loss.backward()
+            optimizer.step()
+    """).text
+
+    assert "the forward of actor (no loss function pairs its output with targets)" in text
+    assert "the forward of critic (no forward was seen since the previous backward)" in text
+
+
 @pytest.mark.parametrize(
     ("loss", "words"),
     [

@@ -119,6 +119,10 @@ class Tape:
         self._module_call: Call | None = None
         self.is_in_module = False
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._calls
+
     def is_listening(self) -> bool:
         return self.is_on and get_ident() == self._thread and self.obstacle is None
 

@@ -111,6 +111,8 @@ class ModelChecks:
     def _test_all(self, due: list[_Waiting], losses: list[Loss], reached: Mask) -> None:
         """One loss is enough for each model, and the largest is taken for its main one."""
         obstacle = self._obstacle() or self._tape.obstacle
+        if not obstacle and self._tape.is_empty:
+            obstacle = "no forward was seen since the previous backward"
         has_other_losses = sum(loss.name in ops.CLASS_LOSSES for loss in losses) > 1
         postponed = 0
         for loss in [] if obstacle else sorted(losses, key=lambda loss: -loss.size)[:_MOST_LOSSES]:
@@ -132,7 +134,7 @@ class ModelChecks:
         for waiting in due:
             rest = waiting.parameters & ~self._covered & ~postponed
             if rest and rest != waiting.parameters:
-                self._not_tested(rest, "it is not among the calls that could be repeated for the main loss")
+                self._not_tested(rest, "only what leads to the main loss, and can be run again, is tested")
             elif rest:
                 self._not_tested(rest, obstacle or "no loss function pairs its output with targets")
             if waiting.parameters & postponed:
