@@ -324,6 +324,23 @@ def test_torch_reads_back_what_it_wrote(project, kernel):
     assert str(project.folder / "last.pt") in project.dry_run(script, kernel=kernel).held_back
 
 
+@pytest.mark.parametrize("kernel", [BARE, "landlock"])
+@pytest.mark.parametrize("folder", ["tmp", "t" * 100], ids=["short", "long"])
+def test_processes_find_each_others_sockets_in_a_temporary_folder_that_the_script_chose(project, kernel, folder):
+    """A data loader would wait for ever otherwise."""
+    script = f"""
+        import os, tempfile
+        from multiprocessing.connection import Client, Listener
+        os.mkdir("{folder}")
+        tempfile.tempdir = os.path.abspath("{folder}")
+        with Listener() as listener, Client(listener.address) as client:
+            client.send("batch")
+            assert listener.accept().recv() == "batch"
+    """
+    project.dry_run(script, kernel=kernel)
+    assert not (project.folder / folder).exists()
+
+
 @each_level
 def test_array_libraries_read_back_what_they_wrote(project, kernel):
     require("h5py", "PIL", "safetensors", "tokenizers")

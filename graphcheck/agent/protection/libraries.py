@@ -116,16 +116,18 @@ def install(redirection: Redirection, undo: ExitStack) -> None:
     when_imported("lmdb", functools.partial(_adapt_lmdb, redirection, undo), undo)
     if sys.platform == "linux":
         when_imported("multiprocessing.shared_memory", functools.partial(_adapt_shared_memory, undo), undo)
-        when_imported("multiprocessing.connection", functools.partial(_shorten_sockets, undo), undo)
+        when_imported("multiprocessing.connection", functools.partial(_adapt_sockets, redirection, undo), undo)
 
 
-def _shorten_sockets(undo: ExitStack, connection: Any) -> None:
-    """Our temporary folder lies deeper than the user's. A loader would wait for ever if its socket did not fit."""
+def _adapt_sockets(redirection: Redirection, undo: ExitStack, connection: Any) -> None:
+    """A loader waits for ever if its socket's folder is redirected, or lies as deep as our temporary one can."""
     choose = connection.arbitrary_address
 
     def arbitrary_address(family: str) -> Any:
-        address = choose(family)
-        is_too_long = family == "AF_UNIX" and len(os.fsencode(address)) > _LONGEST_SOCKET
+        if family != "AF_UNIX":
+            return choose(family)
+        address = _locate(redirection, choose(family), _UPDATE)
+        is_too_long = len(os.fsencode(address)) > _LONGEST_SOCKET
         return f"\0listener-{os.urandom(16).hex()}" if is_too_long else address  # a name that is no file
 
     patching.patch(undo, connection, "arbitrary_address", arbitrary_address)
