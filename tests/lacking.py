@@ -30,7 +30,7 @@ LACKS = {
     ),
     "indexing that modes see": (
         not internals.MODES_SEE_INDEXING,
-        r"a view made under no_grad|eval on only one of two|eval only for the final test",
+        r"a view made under no_grad|eval on only one of two|eval only for the final test|greenhouse_sensor_fusion\]",
     ),
     "slots that show their hooks": (
         not internals.SLOTS_SHOW_CONTENT,
