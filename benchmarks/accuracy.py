@@ -36,7 +36,7 @@ def diagnose(case, script):
         return through_the_command(script, "fix")
     if case.name.startswith("late/"):
         return through_the_command(script, "run")
-    if case.name.startswith("frameworks/") or "two_ranks" in case.name:
+    if case.name.startswith(("frameworks/", "ranks/")) or "two_ranks" in case.name:
         return through_the_command(script, "run", *["--to-end"] * case.is_clean)
     return document(observe(script, steps=None if case.is_clean else 6).result)
 
