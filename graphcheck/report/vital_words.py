@@ -48,7 +48,7 @@ def _examined(result: Result, gradient_map: GradientMap) -> str:
         unseen = ", ".join([*_untested(partly), unseen])
     elif not tested:
         unseen = f"the model's forward, {unseen}"
-    parts = [seen, "the order of the calls", *([f"the forward of {phrases.listed(tested, 2)}"] if tested else [])]
+    parts = [seen, "the order of the calls", *([_forward_of(tested)] if tested else [])]
     return f"{phrases.listed(parts)}; not {unseen}"
 
 
@@ -57,7 +57,15 @@ def _untested(models: list[ModelCoverage]) -> Iterator[str]:
     for model in models:
         alike.setdefault((bool(model.tested), next(iter(model.untested.values()))), []).append(model.name)
     for (is_in_part, reason), names in alike.items():
-        yield f"{'all of ' if is_in_part else ''}the forward of {phrases.listed(names, 2)} ({reason})"
+        yield f"{'all of ' if is_in_part else ''}{_forward_of(names)} ({reason})"
+
+
+def _forward_of(models: list[str]) -> str:
+    """A model's name can be a list of modules."""
+    first, *others = dict.fromkeys(models)
+    if others and any(" and " in name for name in models):
+        return f"the forward of {first}, and of {f'{len(others)} more' if others[1:] else others[0]}"
+    return f"the forward of {phrases.listed(models, 2)}"
 
 
 def _losses(signs: VitalSigns) -> str:

@@ -75,6 +75,60 @@ def test_a_healthy_run_ends_in_four_lines(lines_of):
     assert headline.startswith("no findings")
 
 
+TWO_HEADS = """
+    trunk, actor, critic = nn.Linear(4, 4), nn.Linear(4, 3), nn.Linear(4, 1)
+    for_actor, for_critic = ([*trunk.parameters(), *head.parameters()] for head in (actor, critic))
+    opt_critic, opt_actor = torch.optim.SGD(for_critic, lr=0.01), torch.optim.SGD({owned}, lr=0.01)
+    for x in torch.randn(4, 8, 4):
+        opt_critic.zero_grad(); opt_actor.zero_grad()
+        critic_loss = F.mse_loss(critic(trunk(x)), x[:, :1])
+{rest}
+        opt_actor.step()
+"""
+
+
+def losses_in(seen):
+    return json_report.document(seen.result)["vitals"]["loss"]
+
+
+def test_a_gradient_that_is_assigned_after_another_optimizers_step_counts_for_its_own(check):
+    rest = """
+        actor_loss = F.cross_entropy(actor(trunk(x)), x[:, :3].argmax(1))
+        print(actor_loss.item())
+        critic_loss.backward()
+        gradients = torch.autograd.grad(actor_loss, for_actor)
+        opt_critic.step()
+        for parameter, gradient in zip(for_actor, gradients):
+            parameter.grad = gradient
+    """
+    seen = check(TWO_HEADS.format(owned="for_actor", rest=rest))
+
+    assert losses_in(seen)["actor_loss"] == pytest.approx([float(each) for each in seen.printed.split()])
+
+
+def test_the_gradient_for_a_penalty_is_no_loss_of_a_second_optimizer(check):
+    rest = """
+        probe = actor(trunk(x)).square().mean()
+        penalty = sum(each.square().sum() for each in torch.autograd.grad(probe, for_actor, create_graph=True))
+        (critic_loss + penalty).backward()
+        opt_critic.step()
+    """
+    seen = check(TWO_HEADS.format(owned="actor.parameters()", rest=rest))
+
+    assert set(losses_in(seen)) == {"critic_loss", "penalty"}
+
+
+def test_models_of_several_modules_are_told_apart(check):
+    rest = """
+        critic_loss.backward()
+        opt_critic.step()
+        F.cross_entropy(actor(trunk(x).detach()), x[:, :3].argmax(1)).backward()
+    """
+    text = check(TWO_HEADS.format(owned="actor.parameters()", rest=rest)).text
+
+    assert "the forward of critic and trunk, and of actor;" in text
+
+
 def test_each_forward_that_was_not_tested_has_its_own_reason(check):
     text = check("""
         actor, critic = nn.Linear(4, 2), nn.Linear(4, 1)

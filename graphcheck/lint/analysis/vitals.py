@@ -16,6 +16,7 @@ from graphcheck.base.events import (
     TermValue,
     UpdateSizes,
     WorkDone,
+    all_of,
 )
 
 _MOST_WAITING = 256  # backward calls of one line that no step has applied
@@ -62,13 +63,16 @@ class VitalsRecord:
     def _add_step(self, step: Step) -> None:
         sizes, self._sizes = self._sizes, None
         calls = {site: waiting[-1].backward for site, waiting in self._waiting.items()}
-        own = [site for site, call in calls.items() if (call.inputs or call.reaches) & step.optimizer.parameters]
+        targets = {site: call.inputs or call.reaches for site, call in calls.items()}
+        own = [site for site in calls if targets[site] & step.optimizer.parameters]
         # An `autograd.grad` counts only where it is all that there is: beside a backward, it computes a penalty.
         applied = [site for site in own if calls[site].accumulates] or own
         if not step.skipped:
             self._add_losses(applied, step.optimizer.name)
+        served = step.optimizer.parameters | all_of(targets[site] for site in applied)
         for site in own:
-            self._waiting.pop(site, None)
+            if (calls[site].inputs or served) <= served:  # or a later optimizer may still be given its result
+                self._waiting.pop(site, None)
         if step.skipped or sizes is None:
             return
         vitals = self.vitals
