@@ -128,7 +128,7 @@ def _problems(path):
         lines.append(("alarm" if finding.fails else "note", f"{finding.rule}: {finding.message}"))
     for model in observed.result.models:
         for rule, reason in model.untested.items():
-            lines.append(("not tested", f"{model.name} for {rule}: {reason}"))
+            lines.append(("not tested", f"{', '.join(model.modules)} for {rule}: {reason}"))
     return lines
 
 

@@ -112,7 +112,7 @@ class Check:
                 remarks=(*history.remarks, *self._about_skipped_steps(), *versions.caveats()),
                 internal_error=history.internal_error,
                 training=self.analysis.grad_history.training(),
-                models=self.analysis.model_tests.coverage(phrases.networks),
+                models=self.analysis.model_tests.coverage(phrases.groups),
                 flow=self.analysis.flow(),
                 vitals=self.analysis.vitals.vitals,
                 between=tuple(history.between),

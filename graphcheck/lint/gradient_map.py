@@ -71,10 +71,10 @@ class GradientMap:
         for member in flow.members:
             if member.is_trainable or member.name not in self.members:
                 self.members[member.name] = member
-        calls = dict.fromkeys((*filter(None, (each.backward for each in flow.applications)), *flow.backwards))
-        self.labels = term_labels.labels(flow, calls)
+        self._calls = dict.fromkeys((*filter(None, (each.backward for each in flow.applications)), *flow.backwards))
+        self.labels = term_labels.labels(flow, self._calls)
         self.sightings: dict[str, list[tuple[Term, Backward]]] = {}
-        for call in calls:
+        for call in self._calls:
             for term in call.loss.terms if call.loss else ():
                 self.sightings.setdefault(self.label_of(term), []).append((term, call))
         self._measured = _measurements(flow)
@@ -174,6 +174,15 @@ class GradientMap:
 
     def having(self, state: State) -> set[str]:
         return {name for name in self.owners if self.state_of(name) is state}
+
+    @property
+    def unreached(self) -> dict[str, set[str]]:
+        """For each optimizer that trains something, its trainable parameters to which no graph leads."""
+        reached = {self._name_of(leaf) for call in self._calls for leaf in call.reaches}
+        names = self.having(State.IDLE) - reached - {link.parameter for link in self.links}
+        optimizers = dict.fromkeys(link.optimizer for link in self.links)
+        found = {optimizer: {name for name in names if optimizer in self.owners[name]} for optimizer in optimizers}
+        return {optimizer: held for optimizer, held in found.items() if held}
 
     @cached_property
     def idle_terms(self) -> dict[str, tuple[Term, Backward]]:

@@ -16,6 +16,7 @@ from graphcheck.lint.vital_signs import VitalSigns, number
 
 _MOST_HINTS = 3
 _MOST_TERMS = 3
+_MOST_MODULES = 3
 _LONGEST_NAME = 30
 _MOST_ROWS = 12  # of modules, and of activations
 _VERBOSE = "-v shows what each term trains, and how far each module moves"
@@ -25,6 +26,7 @@ def closing_lines(result: Result, signs: VitalSigns, gradient_map: GradientMap) 
     """Each with its heading. A user who has a finding should mend that first, and gets only the hints."""
     is_quiet = bool(signs.terms) and not result.status
     if is_quiet:
+        yield from (("note", text) for text in _without_gradient(gradient_map))
         yield "examined", _examined(result, gradient_map)
         yield "loss", _losses(signs)
     for hint in signs.hints[: 1 if result.status == 1 else _MOST_HINTS]:
@@ -41,7 +43,7 @@ def _examined(result: Result, gradient_map: GradientMap) -> str:
     seen = f"the graph of {terms} and {parameters}" if gradient_map.trains else "the graph of each backward"
     if gradient_map.trains and not gradient_map.inferred:
         seen = f"the gradients of {terms} for {parameters}"
-    tested = [model.name for model in result.models if not model.untested]
+    tested = [model for model in result.models if not model.untested]
     partly = [model for model in result.models if model.untested]
     unseen = "the quality of your data, or the accuracy"
     if partly:
@@ -53,19 +55,22 @@ def _examined(result: Result, gradient_map: GradientMap) -> str:
 
 
 def _untested(models: list[ModelCoverage]) -> Iterator[str]:
-    alike: dict[tuple[bool, str], list[str]] = {}
+    alike: dict[tuple[bool, str], list[ModelCoverage]] = {}
     for model in models:
-        alike.setdefault((bool(model.tested), next(iter(model.untested.values()))), []).append(model.name)
-    for (is_in_part, reason), names in alike.items():
-        yield f"{'all of ' if is_in_part else ''}{_forward_of(names)} ({reason})"
+        alike.setdefault((bool(model.tested), next(iter(model.untested.values()))), []).append(model)
+    for (is_in_part, reason), group in alike.items():
+        yield f"{'all of ' if is_in_part else ''}{_forward_of(group)} ({reason})"
 
 
-def _forward_of(models: list[str]) -> str:
-    """A model's name can be a list of modules."""
-    first, *others = dict.fromkeys(models)
-    if others and any(" and " in name for name in models):
-        return f"the forward of {first}, and of {f'{len(others)} more' if others[1:] else others[0]}"
-    return f"the forward of {phrases.listed(models, 2)}"
+def _forward_of(models: list[ModelCoverage]) -> str:
+    return f"the forward of {phrases.listed((name for model in models for name in model.modules), _MOST_MODULES)}"
+
+
+def _without_gradient(gradient_map: GradientMap) -> Iterator[str]:
+    """No rule reports these, as an unused head or a fixed teacher is often meant."""
+    for optimizer, parameters in gradient_map.unreached.items():
+        modules = phrases.listed(gradient_map.patterns.folded(parameters), _MOST_MODULES)
+        yield f"{optimizer} had no gradient for {modules} in the steps that ran"
 
 
 def _losses(signs: VitalSigns) -> str:

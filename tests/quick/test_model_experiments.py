@@ -143,7 +143,7 @@ def test_a_model_that_was_not_tested_is_recorded_with_the_reason(check, old, new
     source = programs.classifier("s.rnn, s.ticks = nn.GRU(4, 8), iter(range(2))", "return s.out(s.rnn(x)[0][:, -1])")
     observed = check(source.replace(old, new), **options)
     (model,) = observed.result.models
-    assert (alarms(observed), model.name, model.tested) == ([], "model", ())
+    assert (alarms(observed), model.modules, model.tested) == ([], ("model",), ())
     assert set(model.untested) == set(MODEL_RULES) and reason in model.untested["samples-mixed"]
 
 

@@ -75,6 +75,44 @@ def test_a_healthy_run_ends_in_four_lines(lines_of):
     assert headline.startswith("no findings")
 
 
+TWO_LAYERS = """
+    net = nn.ModuleDict({{"body": nn.Linear(4, 4), "head": nn.Linear(4, 1)}})
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
+    {start}
+    for step, x in enumerate(torch.randn(4, 8, 4)):
+        optimizer.zero_grad()
+        loss = {loss}
+        loss.backward()
+        optimizer.step()
+"""
+
+
+def test_a_module_that_no_loss_leads_to_is_named_without_failing_the_run(check):
+    seen = check(TWO_LAYERS.format(start="", loss="net.head(net.body(x).detach()).square().mean()"))
+
+    assert "note: optimizer had no gradient for net.body in the steps that ran" in seen.text.splitlines()
+    seen.assert_clean()
+
+
+@pytest.mark.parametrize(
+    ("start", "loss"),
+    [
+        pytest.param("net.body.requires_grad_(False)", "net.head(net.body(x)).square().mean()", id="frozen"),
+        pytest.param("", "net.head(net.body(x) if step == 1 else x).square().mean()", id="used in one step"),
+        pytest.param("", "net.head(net.body(x).relu()).mean() - net.head(x).mean()", id="a bias that cancels"),
+        pytest.param(
+            "from torch.utils.checkpoint import checkpoint",
+            "net.head(checkpoint(net.body, x.clone().requires_grad_(), use_reentrant=True)).square().mean()",
+            id="inside a reentrant checkpoint",
+        ),
+    ],
+)
+def test_no_module_is_named_that_is_frozen_or_that_a_loss_leads_to(check, start, loss):
+    text = check(TWO_LAYERS.format(start=start, loss=loss)).text
+
+    assert "examined:" in text and "had no gradient" not in text
+
+
 TWO_HEADS = """
     trunk, actor, critic = nn.Linear(4, 4), nn.Linear(4, 3), nn.Linear(4, 1)
     for_actor, for_critic = ([*trunk.parameters(), *head.parameters()] for head in (actor, critic))
@@ -118,7 +156,7 @@ def test_the_gradient_for_a_penalty_is_no_loss_of_a_second_optimizer(check):
     assert set(losses_in(seen)) == {"critic_loss", "penalty"}
 
 
-def test_models_of_several_modules_are_told_apart(check):
+def test_the_modules_of_several_models_make_one_list(check):
     rest = """
         critic_loss.backward()
         opt_critic.step()
@@ -126,7 +164,7 @@ def test_models_of_several_modules_are_told_apart(check):
     """
     text = check(TWO_HEADS.format(owned="actor.parameters()", rest=rest)).text
 
-    assert "the forward of critic and trunk, and of actor;" in text
+    assert "the forward of critic, trunk and actor;" in text
 
 
 def test_each_forward_that_was_not_tested_has_its_own_reason(check):

@@ -19,18 +19,18 @@ _RULES: dict[ModelTest, tuple[str, ...]] = {
 class ModelCoverage(NamedTuple):
     """For which rules one model was tested. One whose targets are not its input has passed the two on order."""
 
-    name: str
+    modules: tuple[str, ...]  # their names
     tested: tuple[str, ...]
     untested: dict[str, str]  # for each other rule the reason, as a clause in which "it" is the model
 
     @staticmethod
     def joined(*runs: Iterable[ModelCoverage]) -> tuple[ModelCoverage, ...]:
         """Of each model, the run that tested it most."""
-        best: dict[str, ModelCoverage] = {}
+        best: dict[tuple[str, ...], ModelCoverage] = {}
         for run in runs:
             for model in run:
-                if model.name not in best or len(model.tested) > len(best[model.name].tested):
-                    best[model.name] = model
+                if model.modules not in best or len(model.tested) > len(best[model.modules].tested):
+                    best[model.modules] = model
         return tuple(best.values())
 
 
@@ -56,7 +56,7 @@ class ModelTests:
                 if isinstance(fact, kind):
                     yield test, fact
 
-    def coverage(self, name_of: Callable[[Leaves], str]) -> tuple[ModelCoverage, ...]:
+    def coverage(self, names_of: Callable[[Leaves], Iterable[str]]) -> tuple[ModelCoverage, ...]:
         models = []
         for test in self._tests:
             tested: list[str] = []
@@ -67,5 +67,5 @@ class ModelTests:
                 else:
                     tested += rules
             if test.parameters:
-                models.append(ModelCoverage(name_of(test.parameters), tuple(tested), untested))
+                models.append(ModelCoverage(tuple(names_of(test.parameters)), tuple(tested), untested))
         return tuple(models)
